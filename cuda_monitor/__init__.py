@@ -1,0 +1,72 @@
+"""What your GPU did, as numpy arrays, from inside your own process."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cuda_monitor._errors import (
+    CuptiError,
+    Error,
+    MonitorWarning,
+    TraceFormatError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from cuda_monitor import cupti
+    from cuda_monitor.live import Watch
+    from cuda_monitor.notebook import load_ipython_extension
+    from cuda_monitor.recording.bench import bench
+    from cuda_monitor.recording.monitor import Monitor
+    from cuda_monitor.recording.scopes import scope
+    from cuda_monitor.trace import Trace, concat, diff, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "CuptiError",
+    "Error",
+    "Monitor",
+    "MonitorWarning",
+    "Trace",
+    "TraceFormatError",
+    "UnavailableError",
+    "Watch",
+    "bench",
+    "concat",
+    "cupti",
+    "diff",
+    "load",
+    "load_ipython_extension",
+    "scope",
+]
+
+# Each name is imported on first use, so that a process pays only for what it calls.
+_HOMES = {
+    "Monitor": "recording.monitor",
+    "Trace": "trace",
+    "Watch": "live",
+    "bench": "recording.bench",
+    "concat": "trace",
+    "diff": "trace",
+    "load": "trace",
+    "load_ipython_extension": "notebook",
+    "scope": "recording.scopes",
+}
+
+
+def _resolve(name: str) -> Any:
+    if name == "cupti":
+        return importlib.import_module(f"{__name__}.cupti")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _resolve
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,37 @@
+"""What a trace is missing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Health:
+    """Counts of lost records, and notes on anything else that makes a trace less than whole."""
+
+    dropped: int = 0
+    """Records thrown away because a memory bound was reached."""
+    incomplete: int = 0
+    """Records without valid times, such as a kernel that had not finished."""
+    unknown: int = 0
+    """Records that could not be read. The unreadable rest of a buffer counts as one."""
+    notes: tuple[str, ...] = ()
+    """One sentence for each other problem, such as a timeout or a damaged file."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing was lost."""
+        return not (self.dropped or self.incomplete or self.unknown or self.notes)
+
+    def __add__(self, other: Health) -> Health:
+        return Health(
+            self.dropped + other.dropped,
+            self.incomplete + other.incomplete,
+            self.unknown + other.unknown,
+            tuple(dict.fromkeys(self.notes + other.notes)),
+        )
+
+    def __str__(self) -> str:
+        counts = {"dropped": self.dropped, "incomplete": self.incomplete, "unknown": self.unknown}
+        lost = [f"{count:,} {what}" for what, count in counts.items() if count]
+        return "; ".join([*lost, *self.notes]) or "nothing lost"

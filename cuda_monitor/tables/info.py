@@ -1,0 +1,40 @@
+"""Where a trace came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU. A number that the source did not give is 0."""
+
+    id: int
+    name: str = ""
+    multiprocessors: int = 0
+    memory_bytes: int = 0
+    compute_capability: str = ""
+
+
+@dataclass(frozen=True)
+class Info:
+    """The process, library and devices behind a trace."""
+
+    records: str = "imported"
+    """`"v2"`, `"classic"` or `"imported"`."""
+    cupti_version: int | None = None
+    """As `cuptiGetVersion` gives it: 130401 for 13.4 update 1, 26 for 12.8."""
+    cupti_path: str | None = None
+    devices: tuple[Device, ...] = ()
+    host: str | None = None
+    pid: int | None = None
+    rank: int | None = None
+    start: int | None = None
+    """When recording began, in nanoseconds since the Unix epoch."""
+    end: int | None = None
+    finished: bool = True
+    """False for a streamed trace whose writer never closed it."""
+    thread_names: Mapping[int, str] = field(default_factory=dict)
+    worker_threads: frozenset[int] = frozenset()
+    """Threads that a framework owns, such as PyTorch's autograd threads."""

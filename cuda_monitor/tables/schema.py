@@ -1,0 +1,135 @@
+"""The tables, their columns and dtypes.
+
+CUPTI's tables come from the generated `_catalog`. A table has the columns that were selected,
+always in the order and with the types given here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuda_monitor._support import unknown_name
+from cuda_monitor.tables import _catalog
+
+
+class Column(NamedTuple):
+    """A column's numpy format and meaning: `"time"`, `"string"`, an enum's name, or `""`."""
+
+    format: str
+    meaning: str = ""
+
+
+INCOMPLETE = "incomplete_"
+"""Prefix of the table that holds another table's rows without valid times."""
+
+GPU_TABLES = ("kernels", "memcpys", "memsets", "graph_trace")
+"""The tables whose rows keep a device busy."""
+
+SOURCE_SCOPE, SOURCE_NVTX, SOURCE_TASK = range(3)
+"""Values of `ranges.source`. A task's scope was suspended: `task_runs` says when it ran."""
+
+_TIME = Column("<i8", "time")
+_STRING = Column("<u4", "string")
+_HOST_SPAN = {"start": _TIME, "end": _TIME, "thread_id": Column("<u8")}
+_OWN_TABLES = {
+    "ranges": {
+        **_HOST_SPAN,
+        "id": Column("<u8"),
+        "name_id": _STRING,
+        "metadata_id": _STRING,
+        "domain_id": _STRING,
+        "source": Column("u1", "RangeSource"),
+    },
+    "task_runs": {**_HOST_SPAN, "range_id": Column("<u8"), "name_id": _STRING},
+    "counters": {
+        "start": _TIME,
+        "end": _TIME,
+        "device_id": Column("<u4"),
+        "sm_activity": Column("<f4"),
+        "tensor_activity": Column("<f4"),
+        "dram_throughput": Column("<f4"),
+    },
+}
+_LABELS = {**_catalog.LABELS, "RangeSource": dict(enumerate(("scope", "nvtx", "task")))}
+
+_GPU_WORK = "start end device_id stream_id correlation_id graph_id graph_node_id"
+_USUAL_COLUMNS = {
+    "kernels": f"{_GPU_WORK} name_id grid_x grid_y grid_z block_x block_y block_z",
+    "memcpys": f"{_GPU_WORK} bytes copy_kind src_kind dst_kind flags",
+    "memsets": f"{_GPU_WORK} bytes",
+    "api_calls": "start end thread_id correlation_id name_id cbid kind",
+    "overhead": "start end thread_id correlation_id overhead_kind",
+}
+
+NAMES = (*_catalog.TABLES, *_OWN_TABLES)
+
+
+def canonical(name: str) -> str:
+    """The table that `name` means: its own name, or that of a CUPTI kind stored in it."""
+    lowered = str(name).lower()
+    base = lowered.removeprefix(INCOMPLETE)
+    table = base if base in NAMES else _catalog.KIND_TABLES.get(base)
+    if table is None:
+        raise unknown_name("kind", name, [*NAMES, *_catalog.KIND_TABLES])
+    return table if base == lowered else INCOMPLETE + table
+
+
+@cache
+def columns(table: str) -> Mapping[str, Column]:
+    """Every column that `table` can have. Empty for a table that this version does not know."""
+    table = table.removeprefix(INCOMPLETE)
+    if table in _OWN_TABLES:
+        return _OWN_TABLES[table]
+    return {name: Column(*spec) for name, spec in _catalog.TABLES.get(table, {}).items()}
+
+
+def usual_columns(table: str) -> tuple[str, ...]:
+    """The columns that a table has unless others are selected."""
+    usual = _USUAL_COLUMNS.get(table.removeprefix(INCOMPLETE))
+    return tuple(usual.split() if usual else columns(table))
+
+
+def dtype(table: str, names: Iterable[str] | None = None) -> np.dtype[Any]:
+    """The dtype of `table` with these columns (default: the usual ones), given in any order."""
+    return _dtype(table, frozenset(usual_columns(table) if names is None else names))
+
+
+@lru_cache(maxsize=256)
+def _dtype(table: str, names: frozenset[str]) -> np.dtype[Any]:
+    known = columns(table)
+    for name in names - known.keys():
+        raise unknown_name(f"{table} field", name, known)
+    fields = [(name, np.dtype(column.format)) for name, column in known.items() if name in names]
+    # Times lead. Widest first keeps every column aligned with no holes between them.
+    fields.sort(key=lambda field: (field[0] not in ("start", "end"), -field[1].alignment))
+    return np.dtype(fields, align=True)
+
+
+def string_columns(table: str, names: Iterable[str]) -> list[str]:
+    """Those of `names` that hold ids into the string table."""
+    known = columns(table)
+    return [name for name in names if name in known and known[name].meaning == "string"]
+
+
+def labels(table: str, column: str) -> Mapping[int, str] | None:
+    """The lower-case name of each value of an enum column, or None for any other column."""
+    found = columns(table).get(column)
+    return _LABELS.get(found.meaning) if found else None
+
+
+def code(table: str, column: str, label: str) -> int:
+    """The value of an enum column that has this label, as in `("memcpys", "copy_kind", "htod")`."""
+    values = {text: value for value, text in (labels(table, column) or {}).items()}
+    if label not in values:
+        raise unknown_name(f"{table}.{column} value", label, values)
+    return values[label]
+
+
+def time_column(names: Iterable[str] | None) -> str | None:
+    """The column that a table with these columns is ordered by, if any."""
+    present = set(names or ())
+    return next((name for name in ("start", "timestamp") if name in present), None)
