@@ -1,0 +1,1 @@
+"""Pure functions of a trace's tables. Each answer is a plain structured array."""

@@ -1,0 +1,272 @@
+"""`Trace`: what was recorded, and the questions that it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuda_monitor import tables as _tables
+from cuda_monitor._errors import UsageError
+from cuda_monitor.display.table import Table
+from cuda_monitor.tables import Health, Info, Rows, Tables, schema
+
+if TYPE_CHECKING:
+    import os
+    import re
+
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    _Path: TypeAlias = str | os.PathLike[str]
+
+Records: TypeAlias = np.recarray[Any, np.dtype[Any]]
+
+# The methods import what they call, so that a process that only records never loads the rest.
+
+
+class Trace:
+    """The records of one process. Get one from a `Monitor` or from `load`.
+
+    Each kind of record is a `numpy.recarray` in start order. Times are int64 nanoseconds since the
+    Unix epoch, and a column that ends in `_id` and stands for text is read with `names`.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    def __getitem__(self, kind: str) -> Records:
+        """The records of one kind, such as `"overhead"`: empty, with its dtype, if it has none."""
+        return self._tables[kind].view(np.recarray)
+
+    __iter__ = None  # Or Python would iterate by calling __getitem__ with 0, 1, ...
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The kinds of which there is at least one record."""
+        return tuple(kind for kind, rows in self._tables.arrays.items() if len(rows))
+
+    @property
+    def kernels(self) -> Records:
+        """Kernel executions."""
+        return self["kernels"]
+
+    @property
+    def memcpys(self) -> Records:
+        """Memory copies."""
+        return self["memcpys"]
+
+    @property
+    def memsets(self) -> Records:
+        """Memory fills."""
+        return self["memsets"]
+
+    @property
+    def api_calls(self) -> Records:
+        """Calls to the CUDA runtime and driver."""
+        return self["api_calls"]
+
+    @property
+    def ranges(self) -> Records:
+        """Finished scopes and NVTX ranges."""
+        return self["ranges"]
+
+    @property
+    def health(self) -> Health:
+        """What the trace is missing."""
+        return self._tables.health
+
+    @property
+    def info(self) -> Info:
+        """The process, library and devices behind the trace."""
+        return self._tables.info
+
+    def names(self, rows: Rows | np.void, column: str = "name_id") -> Any:
+        """The text of a string column: an array with one `str` a row, or one `str` for one row."""
+        present = getattr(getattr(rows, "dtype", None), "names", None) or ()
+        known = {name for kind in schema.NAMES for name in schema.string_columns(kind, present)}
+        if column not in known:
+            raise UsageError(
+                f"names() takes rows with the string column {column!r}, such as trace.kernels."
+                f" These have: {', '.join(sorted(known)) or 'no string column'}."
+            )
+        return self._tables.strings.take(np.asarray(rows[column]))
+
+    def scopes(self, rows: Rows) -> NDArray[np.object_]:
+        """The scopes that launched each of these GPU rows, as in `"step/forward"`, or `""`."""
+        from cuda_monitor.analysis.attribution import scope_paths
+
+        return scope_paths(self._tables, rows)
+
+    def summary(self, by: str = "name") -> Table:
+        """Kernel time, largest first.
+
+        `by` is `"name"`, `"scope"`, `"stream"`, `"device"`, `"graph"` or `"graph_node"`.
+        """
+        from cuda_monitor.analysis.summary import summary
+
+        return Table.of(summary(self._tables, by))
+
+    def copy_summary(self) -> Table:
+        """Copies by direction and kind of memory, with their bandwidth."""
+        from cuda_monitor.analysis.summary import copy_summary
+
+        return Table.of(copy_summary(self._tables))
+
+    def api_summary(self) -> Table:
+        """Host time in each CUDA call, largest first."""
+        from cuda_monitor.analysis.summary import api_summary
+
+        return Table.of(api_summary(self._tables))
+
+    def memory_summary(self) -> Table:
+        """Allocations and peak live bytes, by device and kind of memory."""
+        from cuda_monitor.analysis.memory import memory_summary
+
+        return Table.of(memory_summary(self._tables))
+
+    def memory_timeline(self) -> Table:
+        """The live bytes after each allocation and release."""
+        from cuda_monitor.analysis.memory import memory_timeline
+
+        return Table.of(memory_timeline(self._tables))
+
+    def counter_summary(self) -> Table:
+        """Hardware counters, averaged over the kernels of each scope."""
+        from cuda_monitor.analysis.counters import counter_summary
+
+        return Table.of(counter_summary(self._tables))
+
+    def utilization(self) -> Table:
+        """A row a device: busy and idle time; compute, copies, communication and their overlap."""
+        from cuda_monitor.analysis.utilization import utilization
+
+        return Table.of(utilization(self._tables))
+
+    def idle_gaps(self, count: int = 10) -> Table:
+        """The longest times in which a device did nothing, and what the host did meanwhile."""
+        from cuda_monitor.analysis.gaps import idle_gaps
+
+        return Table.of(idle_gaps(self._tables, count))
+
+    def launch_latency(self) -> Table:
+        """The time from the start of a launch call to the start of its kernel, by stream."""
+        from cuda_monitor.analysis.summary import launch_latency
+
+        return Table.of(launch_latency(self._tables))
+
+    def advice(self) -> Table:
+        """What wastes GPU time, most first, each with its evidence and a fix."""
+        from cuda_monitor.analysis.advice import advice
+
+        return Table.of(advice(self._tables))
+
+    def select(
+        self,
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        scope: str | None = None,
+        device: int | None = None,
+        stream: int | None = None,
+        name: str | re.Pattern[str] | None = None,
+    ) -> Trace:
+        """The part of the trace that meets every condition given.
+
+        `start` and `end` bound when a record began. `scope` is the whole name of a scope. `name`
+        is a part of a kernel's name, or a compiled pattern to search it with.
+        """
+        from cuda_monitor.analysis.select import select
+
+        return Trace(
+            select(
+                self._tables,
+                start=start,
+                end=end,
+                scope=scope,
+                device=device,
+                stream=stream,
+                name=name,
+            )
+        )
+
+    def plot(self, ax: Axes | None = None) -> Figure:
+        """A timeline by stream, with scopes, on new axes or the given ones. Needs matplotlib."""
+        from cuda_monitor.display.plot import plot
+
+        return plot(self._tables, ax)
+
+    def to_pandas(self, kind: str = "kernels") -> Any:
+        """One kind as a `pandas.DataFrame`, with names and enums as categories."""
+        from cuda_monitor.formats.frames import to_pandas
+
+        return to_pandas(self._tables, kind)
+
+    def to_arrow(self, kind: str = "kernels") -> Any:
+        """One kind as a `pyarrow.Table`, with names and enums as dictionaries."""
+        from cuda_monitor.formats.frames import to_arrow
+
+        return to_arrow(self._tables, kind)
+
+    def save(self, path: _Path, *, overwrite: bool = False) -> None:
+        """Write the whole trace, for `load` and for any reader of Parquet."""
+        from cuda_monitor.formats import save
+
+        save(self._tables, path, overwrite=overwrite)
+
+    def export(self, path: _Path, *, kind: str = "kernels", overwrite: bool = False) -> None:
+        """Write the format that the suffix names. `kind` picks the table of a `.csv`."""
+        from cuda_monitor.formats import export
+
+        export(self._tables, path, kind=kind, overwrite=overwrite)
+
+    def __repr__(self) -> str:
+        from cuda_monitor.display.overview import headline
+
+        return f"<Trace: {headline(self._tables)}>"
+
+    def _repr_html_(self) -> str:
+        from cuda_monitor.display.overview import overview_html
+
+        return overview_html(self._tables)
+
+
+def load(
+    path: _Path,
+    *,
+    kinds: Collection[str] | None = None,
+    start: int | None = None,
+    end: int | None = None,
+) -> Trace:
+    """Read a saved trace or a torch.profiler file, or only some kinds or a time range of it."""
+    from cuda_monitor import formats
+
+    return Trace(formats.load(path, kinds=kinds, start=start, end=end))
+
+
+def concat(traces: Iterable[Trace]) -> Trace:
+    """One trace from several of the same process, such as the results of `Monitor.drain`."""
+    if isinstance(traces, Trace):
+        raise UsageError("concat() takes a list of traces: concat([first, second]).")
+    return Trace(_tables.concat([_unwrap(trace, "concat") for trace in traces]))
+
+
+def diff(before: Trace, after: Trace, *, by: str = "name", threshold: float = 0.05) -> Table:
+    """The kernels (or, `by="scope"`, the scopes) that changed, largest change in time first.
+
+    A change counts when it is beyond both the noise and `threshold`, a fraction.
+    """
+    from cuda_monitor.analysis.diff import diff
+
+    return Table.of(diff(_unwrap(before, "diff"), _unwrap(after, "diff"), by, threshold))
+
+
+def _unwrap(trace: object, function: str) -> Tables:
+    if not isinstance(trace, Trace):
+        raise UsageError(
+            f"{function}() takes traces, not {type(trace).__name__}."
+            " Use monitor.trace, or cuda_monitor.load(path)."
+        )
+    return trace._tables
