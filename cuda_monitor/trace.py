@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     import re
 
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
     _Path: TypeAlias = str | os.PathLike[str]
 
@@ -72,6 +71,11 @@ class Trace:
     def ranges(self) -> Records:
         """Finished scopes and NVTX ranges."""
         return self["ranges"]
+
+    @property
+    def counters(self) -> Records:
+        """Samples of the hardware counters."""
+        return self["counters"]
 
     @property
     def health(self) -> Health:
@@ -133,11 +137,11 @@ class Trace:
 
         return Table.of(memory_timeline(self._tables))
 
-    def counter_summary(self) -> Table:
-        """Hardware counters, averaged over the kernels of each scope."""
-        from cuda_monitor.analysis.counters import counter_summary
+    def counters_by_scope(self) -> Table:
+        """Hardware counters, averaged over the GPU work of each scope."""
+        from cuda_monitor.analysis.counters import counters_by_scope
 
-        return Table.of(counter_summary(self._tables))
+        return Table.of(counters_by_scope(self._tables))
 
     def utilization(self) -> Table:
         """A row a device: busy and idle time; compute, copies, communication and their overlap."""
@@ -192,8 +196,8 @@ class Trace:
             )
         )
 
-    def plot(self, ax: Axes | None = None) -> Figure:
-        """A timeline by stream, with scopes, on new axes or the given ones. Needs matplotlib."""
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """A timeline by stream, with scopes, on new matplotlib axes or the given ones."""
         from cuda_monitor.display.plot import plot
 
         return plot(self._tables, ax)

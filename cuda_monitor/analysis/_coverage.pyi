@@ -1,0 +1,13 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def cover(
+    start: NDArray[np.int64],
+    end: NDArray[np.int64],
+    device_id: NDArray[np.uint32],
+    name_id: NDArray[np.uint32],
+    activity_of_name: NDArray[np.uint8],
+    others: NDArray[Any],
+) -> dict[int, tuple[int, list[int]]]: ...

@@ -1,0 +1,61 @@
+# distutils: language = c++
+"""How long each device was busy with each mix of activities, in one pass and without copies."""
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libcpp.map cimport map
+
+
+cdef struct Coverage:
+    int64_t first
+    # Indexed by a set of activity bits: the time in which any of them ran, and when that last was.
+    int64_t covered[8]
+    int64_t until[8]
+
+
+cdef inline void _add(Coverage *device, int64_t start, int64_t end, int activity) noexcept nogil:
+    cdef int mix = activity
+    if device.first == 0:
+        device.first = start
+    while mix < 8:
+        device.covered[mix] += max(end - max(start, device.until[mix]), 0)
+        device.until[mix] = max(device.until[mix], end)
+        mix = (mix + 1) | activity
+
+
+def cover(
+    const int64_t[:] start,
+    const int64_t[:] end,
+    const uint32_t[:] device_id,
+    const uint32_t[:] name_id,
+    const uint8_t[::1] activity_of_name,
+    others,
+):
+    """By device: its span, and the time covered by each of the 8 sets of activities.
+
+    The columns are the kernels'. `others` is the rest of the work. Both are in start order.
+    """
+    cdef const int64_t[:] other_start = others["start"]
+    cdef const int64_t[:] other_end = others["end"]
+    cdef const uint32_t[:] other_device = others["device_id"]
+    cdef const uint8_t[:] other_activity = others["activity"]
+    cdef map[uint32_t, Coverage] devices
+    cdef Coverage *device = NULL
+    cdef Py_ssize_t count = start.shape[0], row, other = 0
+    with nogil:
+        for row in range(count + 1):
+            while other < other_start.shape[0] and (row == count or other_start[other] < start[row]):
+                _add(
+                    &devices[other_device[other]],
+                    other_start[other],
+                    other_end[other],
+                    other_activity[other],
+                )
+                other += 1
+            if row < count:
+                if row == 0 or device_id[row] != device_id[row - 1]:
+                    device = &devices[device_id[row]]
+                _add(device, start[row], end[row], activity_of_name[name_id[row]])
+    return {
+        entry.first: (entry.second.until[7] - entry.second.first, entry.second.covered)
+        for entry in devices
+    }

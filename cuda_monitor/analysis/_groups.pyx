@@ -1,0 +1,136 @@
+# distutils: language = c++
+"""Grouping in linear time, where numpy would have to sort."""
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libcpp.algorithm cimport min_element, nth_element
+from libcpp.unordered_map cimport unordered_map
+from libcpp.vector cimport vector
+
+import numpy as np
+
+ctypedef fused integer:
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+    int32_t
+    int64_t
+
+
+def refine(int32_t[::1] groups, const integer[:] column):
+    """Split `groups`, in place, by the values of `column`. Return each new group's first row."""
+    cdef vector[unordered_map[uint64_t, int32_t]] by_old_group
+    cdef vector[int64_t] firsts
+    cdef int32_t *slot
+    cdef Py_ssize_t row
+    with nogil:
+        for row in range(groups.shape[0]):
+            if <size_t>groups[row] >= by_old_group.size():
+                by_old_group.resize(groups[row] + 1)
+            slot = &by_old_group[groups[row]][<uint64_t>column[row]]
+            if slot[0] == 0:
+                firsts.push_back(row)
+                slot[0] = firsts.size()
+            groups[row] = slot[0] - 1
+    if firsts.empty():
+        return np.empty(0, np.int64)
+    return np.array(<int64_t[:firsts.size()]>firsts.data())
+
+
+def describe(
+    const int64_t[:] start,
+    const int64_t[:] end,
+    const int32_t[:] keys,
+    const int32_t[::1] parents,
+    const int32_t[::1] groups,
+    Py_ssize_t group_count,
+):
+    """The count, total, minimum, maximum, median and 99th percentile of each group's durations.
+
+    A row is in the group of its key, of that key's parent, and so on. A key, parent or group of -1
+    is none.
+    """
+    cdef int64_t[::1] uses = np.zeros(parents.shape[0], np.int64)
+    cdef int64_t[:, ::1] exact = np.zeros((4, group_count), np.int64)
+    cdef double[:, ::1] quantiles = np.zeros((2, group_count))
+    cdef int64_t[::1] counts = exact[0]
+    cdef Py_ssize_t row, group
+    cdef int32_t key
+    with nogil:
+        for row in range(keys.shape[0]):
+            if keys[row] >= 0:
+                uses[keys[row]] += 1
+        for key in range(parents.shape[0] - 1, -1, -1):  # A parent precedes its children.
+            if parents[key] >= 0:
+                uses[parents[key]] += uses[key]
+            if groups[key] >= 0:
+                counts[groups[key]] += uses[key]
+
+    cdef int64_t[::1] cursors = np.cumsum(counts) - counts
+    cdef int64_t[::1] durations = np.empty(np.sum(counts), np.int64)
+    with nogil:
+        for row in range(keys.shape[0]):
+            key = keys[row]
+            while key >= 0:
+                group = groups[key]
+                if group >= 0:
+                    durations[cursors[group]] = end[row] - start[row]
+                    cursors[group] += 1
+                key = parents[key]
+        for group in range(group_count):
+            if counts[group]:
+                _describe_group(&durations[cursors[group] - counts[group]], group, exact, quantiles)
+    return (*np.asarray(exact), *np.asarray(quantiles))
+
+
+cdef void _describe_group(
+    int64_t *values, Py_ssize_t group, int64_t[:, ::1] exact, double[:, ::1] quantiles
+) noexcept nogil:
+    cdef int64_t count = exact[0, group], total = 0, least = values[0], most = values[0]
+    cdef Py_ssize_t index
+    for index in range(count):
+        total += values[index]
+        least = min(least, values[index])
+        most = max(most, values[index])
+    exact[1, group], exact[2, group], exact[3, group] = total, least, most
+    quantiles[0, group] = _quantile(values, 0, count, 0.5)
+    quantiles[1, group] = _quantile(values, (count - 1) // 2, count, 0.99)
+
+
+cdef double _quantile(int64_t *values, int64_t skip, int64_t count, double q) noexcept nogil:
+    """As `numpy.quantile` defines it. The first `skip` values are known to be the smallest."""
+    cdef double position = q * (count - 1)
+    cdef int64_t below = <int64_t>position
+    nth_element(values + skip, values + below, values + count)
+    if position == below:
+        return values[below]
+    cdef int64_t above = min_element(values + below + 1, values + count)[0]
+    return values[below] + (position - below) * (above - values[below])
+
+
+def find(const uint32_t[::1] keys, const int32_t[::1] values, const uint32_t[:] wanted):
+    """The value at the first of the sorted `keys` that equals each wanted key; -1 if none, or 0.
+
+    Each search spreads out from the last one's result, so nearly sorted queries take linear time.
+    """
+    result = np.empty(wanted.shape[0], np.int32)
+    cdef int32_t[::1] found = result
+    cdef Py_ssize_t count = keys.shape[0], at = 0, row, low, high, step
+    cdef uint32_t key
+    with nogil:
+        for row in range(wanted.shape[0]):
+            key = wanted[row]
+            low, high, step = at - 1, at, 1
+            while high < count and keys[high] < key:
+                low, high, step = high, min(high + step, count), step * 2
+            while low >= 0 and keys[low] >= key:
+                low, high, step = max(low - step, -1), low, step * 2
+            while high - low > 1:
+                at = (low + high) // 2
+                if keys[at] < key:
+                    low = at
+                else:
+                    high = at
+            at = high
+            found[row] = values[at] if key and at < count and keys[at] == key else -1
+    return result

@@ -1,0 +1,86 @@
+"""Building, reading and grouping structured arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuda_monitor.analysis import _groups
+from cuda_monitor.tables import Rows, schema
+from cuda_monitor.tables.container import take
+
+Column: TypeAlias = NDArray[Any]
+
+
+def rows_of(**columns: Column) -> Rows:
+    """A structured array of these equally long columns."""
+    length = len(next(iter(columns.values())))
+    rows = np.empty(length, np.dtype([(k, v.dtype) for k, v in columns.items()], align=True))
+    for name, values in columns.items():
+        rows[name] = values
+    return rows
+
+
+def texts(values: Iterable[str]) -> NDArray[np.object_]:
+    """A column of text. Fixed-width strings would all be as long as the longest kernel name."""
+    return np.array(list(values), dtype=object)
+
+
+def has(rows: Rows, *names: str) -> bool:
+    """Whether all of these columns were recorded."""
+    return set(names) <= set(rows.dtype.names or ())
+
+
+def column(rows: Rows, name: str, dtype: type[np.generic] = np.uint32) -> Column:
+    """A column, or read-only zeros if it was not recorded."""
+    if has(rows, name):
+        return np.asarray(rows[name], dtype)
+    return np.broadcast_to(np.zeros(1, dtype), len(rows))
+
+
+def where(rows: Rows, mask: Column) -> Rows:
+    """The rows that a mask picks: faster than indexing, and no copy if it picks them all."""
+    return rows if mask.all() else take(rows, np.flatnonzero(mask))
+
+
+def labels(table: str, rows: Rows, name: str) -> list[str]:
+    """The label of each value in an enum column. Meant for a few rows."""
+    known = schema.labels(table, name) or {}
+    return [known.get(value, str(value)) for value in column(rows, name).tolist()]
+
+
+def is_any(table: str, rows: Rows, name: str, *wanted: str) -> NDArray[np.bool_]:
+    """Which rows have one of these labels in an enum column."""
+    known = schema.labels(table, name) or {}
+    return np.isin(column(rows, name), [code for code, label in known.items() if label in wanted])
+
+
+def group(*columns: Column) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Number the distinct combinations of values: each row's group, and each group's first row."""
+    groups = np.zeros(len(columns[0]), np.int32)
+    for values in columns:
+        firsts = _groups.refine(groups, values)
+    return groups, firsts
+
+
+def sums(groups: Column, values: Column, count: int) -> NDArray[np.int64]:
+    """The exact sum of the values in each group."""
+    result = np.zeros(count, np.int64)
+    np.add.at(result, groups, values.astype(np.int64, copy=False))
+    return result
+
+
+def extents(groups: Column, start: Column, end: Column, count: int) -> tuple[Column, Column]:
+    """The earliest start and the latest end in each group."""
+    first, last = np.full(count, np.iinfo(np.int64).max), np.zeros(count, np.int64)
+    np.minimum.at(first, groups, start)
+    np.maximum.at(last, groups, end)
+    return first, last
+
+
+def largest_first(rows: Rows, key: Column) -> Rows:
+    """The rows by descending key. Ties keep their order."""
+    return rows[np.argsort(-key, kind="stable")]

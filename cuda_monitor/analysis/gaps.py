@@ -1,0 +1,84 @@
+"""The times in which a device did nothing, and what the host was doing."""
+
+from __future__ import annotations
+
+from numbers import Integral
+
+import numpy as np
+
+from cuda_monitor._errors import UsageError
+from cuda_monitor.analysis.attribution import can_attribute, launch_calls, stacks_at
+from cuda_monitor.analysis.columns import Column, column, has, rows_of, sums, texts
+from cuda_monitor.analysis.work import gpu_work
+from cuda_monitor.tables import Rows, Tables
+from cuda_monitor.tables.container import take
+
+HOST_CODE = "code outside CUDA"
+QUEUED = "nothing: the work was queued"
+NOT_RECORDED = "not recorded"
+
+
+def idle_before(work: Rows) -> Column:
+    """For each row of work, how long its device had been idle when it started."""
+    idle = np.zeros(len(work), np.int64)
+    for device in np.unique(work["device_id"]):
+        own = np.flatnonzero(work["device_id"] == device)
+        busy_until = np.maximum.accumulate(work["end"][own])
+        idle[own[1:]] = np.maximum(work["start"][own[1:]] - busy_until[:-1], 0)
+    return idle
+
+
+def idle_gaps(tables: Tables, count: int = 10) -> Rows:
+    """The `count` longest gaps between work on a device, longest first."""
+    if not isinstance(count, Integral) or count < 1:
+        raise UsageError(f"count must be a whole number of gaps, at least 1, not {count!r}.")
+    work, strings = gpu_work(tables)
+    idle = idle_before(work)
+    longest = np.flatnonzero(idle)
+    if count < len(longest):
+        longest = np.sort(longest[np.argpartition(-idle[longest], count)[:count]])
+    longest = longest[np.argsort(-idle[longest], kind="stable")]
+    following, idle = take(work, longest), idle[longest]
+    gaps = rows_of(
+        device_id=following["device_id"],
+        start=following["start"] - idle,
+        duration_ns=idle,
+        host=texts([NOT_RECORDED] * len(idle)),
+        host_ns=np.zeros_like(idle),
+        scope=texts([""] * len(idle)),
+        next=strings.take(following["name_id"]),
+    )
+    if len(gaps) and can_attribute(tables):
+        _explain(tables, gaps, launch_calls(tables, following))
+    return gaps
+
+
+def _explain(tables: Tables, gaps: Rows, launches: Column) -> None:
+    """Fill in what held up the thread that launched the work after each gap."""
+    calls = tables.with_context("api_calls")
+    known = np.flatnonzero(launches >= 0)
+    threads = column(calls, "thread_id", np.uint64)[launches[known]]
+    middles = gaps["start"][known] + gaps["duration_ns"][known] // 2
+    order = np.argsort(middles)
+    gaps["scope"][known[order]] = stacks_at(tables, middles[order], threads[order]).paths(
+        tables.strings
+    )
+    if not has(calls, "end", "name_id"):
+        return
+    starts, reach = np.ascontiguousarray(calls["start"]), np.maximum.accumulate(calls["end"])
+    for index, thread in zip(known, threads, strict=True):
+        start, length = gaps["start"][index], gaps["duration_ns"][index]
+        if calls["end"][launches[index]] <= start:
+            gaps["host"][index], gaps["host_ns"][index] = QUEUED, length
+            continue
+        near = calls[np.searchsorted(reach, start) : np.searchsorted(starts, start + length)]
+        if thread not in tables.info.worker_threads:
+            near = near[near["thread_id"] == thread]
+        inside = np.minimum(near["end"], start + length) - np.maximum(near["start"], start)
+        by_name = sums(near["name_id"], np.maximum(inside, 0), len(tables.strings))
+        name, outside = by_name.argmax(), length - by_name.sum()
+        if by_name[name] >= outside:
+            gaps["host"][index] = tables.strings[name]
+        else:
+            gaps["host"][index] = HOST_CODE
+        gaps["host_ns"][index] = min(max(by_name[name], outside), length)

@@ -1,0 +1,44 @@
+"""Names that fit on a line."""
+
+from __future__ import annotations
+
+import re
+
+_NOISE = re.compile(r"^void |\(anonymous namespace\)::|\b(?:[A-Za-z_]\w*::)+(?=[A-Za-z_])")
+_WORD = re.compile(r"[A-Za-z_]\w*")
+_TELLING = re.compile(r"functor|_kernel|kernel_|ops?$|^cutlass_", re.IGNORECASE)
+_GENERIC = re.compile(r"^(?:gpu_kernel|[AB]?(?:U|Bi)naryFunctor|TensorList|func_wrapper)")
+_LONGEST_PARSED = 4096
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control codes written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def short_name(name: str, width: int = 60) -> str:
+    """A printable name of at most `width` characters.
+
+    A long C++ name loses its return type, namespaces and parameters. If that is not enough, its
+    template arguments give way to the one that says what it computes.
+    """
+    name = name[:_LONGEST_PARSED]
+    if len(name) > width and "(" in name and name.endswith(")") | (len(name) == _LONGEST_PARSED):
+        name = _without_parameters(_NOISE.sub("", name))
+        function, bracket, arguments = name.partition("<")
+        if len(name) > width and bracket:
+            words = (word for word in _WORD.findall(arguments) if not _GENERIC.match(word))
+            name = f"{function}<{next(filter(_TELLING.search, words), '…')}>"
+    name = printable(name)
+    return name if len(name) <= width else name[: width - 1] + "…"
+
+
+def _without_parameters(name: str) -> str:
+    depth = 0
+    for index, character in enumerate(name):
+        depth += (character == "<") - (character == ">")
+        if character == "(" and depth == 0 and index:
+            return name[:index]
+    return name

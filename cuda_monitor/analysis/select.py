@@ -1,0 +1,157 @@
+"""Part of a trace, as a trace."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuda_monitor._errors import UsageError
+from cuda_monitor._support import unknown_name
+from cuda_monitor.analysis import attribution
+from cuda_monitor.analysis.columns import column, has, where
+from cuda_monitor.tables import Rows, Tables, schema
+from cuda_monitor.tables.container import in_time_order, join
+
+_Masks = dict[str, NDArray[np.bool_]]
+_HOST_TABLES = ("api_calls", "ranges", "task_runs")
+_YEAR_2001 = 10**18
+
+
+def select(
+    tables: Tables,
+    *,
+    start: int | None = None,
+    end: int | None = None,
+    scope: str | None = None,
+    device: int | None = None,
+    stream: int | None = None,
+    name: str | re.Pattern[str] | None = None,
+) -> Tables:
+    """The rows that meet every condition. Their GPU work keeps the scopes that it had."""
+    for argument, value in {"start": start, "end": end, "device": device, "stream": stream}.items():
+        if value is not None and not isinstance(value, Integral):
+            raise UsageError(f"{argument} must be an integer, not {value!r}.")
+    keep = {table: np.ones(len(rows), bool) for table, rows in tables.arrays.items()}
+    if device is not None:
+        _keep_equal(tables, keep, "device_id", device)
+    if stream is not None:
+        _keep_equal(tables, keep, "stream_id", stream)
+    if name is not None:
+        _keep_named(tables, keep, name)
+    _drop_launches_of_dropped_work(tables, keep)
+    if scope is not None:
+        _keep_scope(tables, keep, scope)
+    info = tables.info
+    if start is not None or end is not None:
+        _keep_period(tables, keep, start, end)
+        info = replace(
+            info,
+            start=info.start if start is None else max(int(start), info.start or 0),
+            end=info.end if end is None else min(int(end), info.end or int(end)),
+        )
+    arrays = {table: where(rows, keep[table]) for table, rows in tables.arrays.items()}
+    return replace(tables, arrays=arrays, info=info, context=_context(tables, keep))
+
+
+def _work_tables(tables: Tables) -> list[str]:
+    return [t for t in tables.arrays if t.removeprefix(schema.INCOMPLETE) in schema.GPU_TABLES]
+
+
+def _keep_equal(tables: Tables, keep: _Masks, name: str, value: int) -> None:
+    for table in _work_tables(tables):
+        tables.require(table, (name,), "This selection")
+    for table, rows in tables.arrays.items():
+        if has(rows, name):
+            keep[table] &= rows[name] == value
+
+
+def _keep_named(tables: Tables, keep: _Masks, name: str | re.Pattern[str]) -> None:
+    if not isinstance(name, str | re.Pattern):
+        raise UsageError(f"name must be text or a compiled pattern, not {name!r}.")
+    pattern = re.compile(re.escape(name)) if isinstance(name, str) else name
+    matches = np.array([pattern.search(text) is not None for text in tables.strings])
+    for table in _work_tables(tables):
+        if table.endswith("kernels"):
+            keep[table] &= matches[tables.require(table, ("name_id",), "This selection")["name_id"]]
+        else:
+            keep[table][:] = False
+
+
+def _keep_period(tables: Tables, keep: _Masks, start: int | None, end: int | None) -> None:
+    if start is not None and end is not None and end < start:
+        raise UsageError(f"end ({end}) is before start ({start}).")
+    for table, rows in tables.arrays.items():
+        time = schema.time_column(rows.dtype.names)
+        if time is None or not len(rows) or table.startswith(schema.INCOMPLETE):
+            continue
+        if any(bound is not None and bound < _YEAR_2001 // 10 for bound in (start, end)) and (
+            rows[time][0] > _YEAR_2001
+        ):
+            raise UsageError(
+                "start and end are nanoseconds since the Unix epoch, like the columns."
+                " Add an offset to a time from the trace, such as trace.kernels.start[0]."
+            )
+        if start is not None:
+            keep[table] &= rows[time] >= start
+        if end is not None:
+            keep[table] &= rows[time] < end
+
+
+def _keep_scope(tables: Tables, keep: _Masks, scope: str) -> None:
+    spans = attribution.host_spans(tables)
+    known = {tables.strings[name_id]: name_id for name_id in np.unique(spans["name_id"]).tolist()}
+    if not known:
+        raise UsageError(f"There is no scope {scope!r}: this trace has no scopes.")
+    if scope not in known:
+        raise unknown_name("scope", scope, known)
+    for table, rows in tables.arrays.items():
+        if table in ("ranges", "task_runs"):
+            stacks = attribution.stacks_at(tables, rows["start"], rows["thread_id"])
+            # A range that begins together with the scope but outlasts it is around it.
+            own = spans[spans["name_id"] == known[scope]]
+            latest = np.searchsorted(own["start"], rows["start"], side="right")
+            reach = np.append(0, np.maximum.accumulate(own["end"]))[latest]
+            inside = stacks.inside(known[scope]) & (rows["end"] <= reach)
+            keep[table] &= inside | (rows["name_id"] == known[scope])
+        elif has(rows, "correlation_id") or table in schema.GPU_TABLES:
+            keep[table] &= attribution.launch_stacks(tables, rows).inside(known[scope])
+
+
+def _launch_ids(tables: Tables, keep: _Masks, *, kept: bool) -> NDArray[np.uint32]:
+    """The correlation ids of the work that is kept, or of the work that is not."""
+    ids = [column(tables[t], "correlation_id")[keep[t] == kept] for t in _work_tables(tables)]
+    return np.concatenate([np.empty(0, np.uint32), *ids])
+
+
+def _drop_launches_of_dropped_work(tables: Tables, keep: _Masks) -> None:
+    if "api_calls" in keep:
+        ids = column(tables["api_calls"], "correlation_id")
+        dropped = np.isin(ids, _launch_ids(tables, keep, kept=False))
+        keep["api_calls"] &= ~dropped | np.isin(ids, _launch_ids(tables, keep, kept=True))
+
+
+def _context(tables: Tables, keep: _Masks) -> dict[str, Rows]:
+    """Of the host's rows that were left out, those that attribution of the rest needs."""
+    left_out = {}
+    for table in _HOST_TABLES:
+        parts = [where(tables[table], ~keep[table])] if table in keep else [tables[table]]
+        if table in tables.context:
+            parts.append(tables.context[table])
+        left_out[table] = in_time_order(join(table, parts))
+
+    calls = left_out.pop("api_calls")
+    needed = np.isin(column(calls, "correlation_id"), _launch_ids(tables, keep, kept=True))
+    context = {"api_calls": where(calls, needed)}
+    times = column(context["api_calls"], "start", np.int64)
+    if "api_calls" in keep:
+        times = np.append(times, column(tables["api_calls"], "start", np.int64)[keep["api_calls"]])
+    if len(times):
+        for table, rows in left_out.items():
+            context[table] = where(
+                rows, (rows["start"] <= times.max()) & (rows["end"] > times.min())
+            )
+    return {table: rows for table, rows in context.items() if len(rows)}

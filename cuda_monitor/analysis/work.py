@@ -1,0 +1,101 @@
+"""Kernels, copies, memsets and graph replays as one table of named GPU work."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuda_monitor.analysis.columns import Column, column, group, has, labels
+from cuda_monitor.tables import Rows, Strings, Tables, schema
+from cuda_monitor.tables.container import in_time_order
+
+COMPUTE, COPY, COMMUNICATION = 1, 2, 4
+"""What work keeps a device busy with. These are bits, so a set of them is their sum."""
+
+_COMMUNICATION = re.compile(r"(?:void )?(?:\w+::)*(?:nccl|nvshmem)", re.IGNORECASE)
+_COPIED = (
+    ("start", np.int64),
+    ("end", np.int64),
+    ("graph_node_id", np.uint64),
+    ("device_id", np.uint32),
+    ("stream_id", np.uint32),
+    ("correlation_id", np.uint32),
+    ("graph_id", np.uint32),
+)
+_DTYPE = np.dtype([*_COPIED, ("name_id", np.uint32), ("activity", np.uint8)], align=True)
+
+
+class Work(NamedTuple):
+    """Rows in start order, and the trace's strings followed by names for what had none."""
+
+    rows: Rows
+    strings: Strings
+
+
+def is_communication(strings: Strings) -> NDArray[np.bool_]:
+    """For each string, whether it names a kernel of NCCL or NVSHMEM."""
+    return np.array([_COMMUNICATION.match(text) is not None for text in strings], bool)
+
+
+def kernel_activities(strings: Strings) -> NDArray[np.uint8]:
+    """For each string, the activity of a kernel of that name."""
+    return np.where(is_communication(strings), COMMUNICATION, COMPUTE).astype(np.uint8)
+
+
+def timed(tables: Tables, table: str) -> Rows:
+    """A table's rows, or none if they were recorded without their times."""
+    rows = tables[table]
+    return rows if has(rows, "start", "end") else np.empty(0, schema.dtype(table))
+
+
+def gpu_work(tables: Tables, kinds: Sequence[str] = schema.GPU_TABLES) -> Work:
+    """The rows of these tables together. A column that was not recorded reads 0."""
+    strings = list(tables.strings)
+    sources = [timed(tables, kind) for kind in kinds]
+    rows = np.zeros(sum(map(len, sources)), _DTYPE)
+    offset = 0
+    for kind, source in zip(kinds, sources, strict=True):
+        part = rows[offset : offset + len(source)]
+        offset += len(source)
+        for name, dtype in _COPIED:
+            part[name] = column(source, name, dtype)
+        if kind == "kernels":
+            part["name_id"] = column(source, "name_id")
+            part["activity"] = kernel_activities(tables.strings)[part["name_id"]]
+        else:
+            groups, names = name_groups(kind, source)
+            part["name_id"] = groups + len(strings)
+            part["activity"] = COMPUTE if kind == "graph_trace" else COPY
+            strings += names
+    return Work(in_time_order(rows), Strings(strings))
+
+
+def executions(tables: Tables, columns: Sequence[str], purpose: str) -> Work:
+    """The kernels, with each graph replay that was recorded as a whole standing in for its own."""
+    kernels = tables.require("kernels", ("start", "end", *columns), purpose)
+    if len(tables["graph_trace"]):
+        return gpu_work(tables, ("kernels", "graph_trace"))
+    return Work(kernels, tables.strings)
+
+
+def name_groups(kind: str, rows: Rows) -> tuple[Column, list[str]]:
+    """Group copies, memsets or graph replays by what they do: each row's group, and its name."""
+    if kind == "graph_trace":
+        graphs = column(rows, "graph_id")
+        groups, firsts = group(graphs)
+        return groups, [graph_name(graph) for graph in graphs[firsts].tolist()]
+    if kind == "memsets":
+        return np.zeros(len(rows), np.int32), ["memset"]
+    route = ("copy_kind", "src_kind", "dst_kind")
+    groups, firsts = group(*(column(rows, name) for name in route))
+    parts = zip(*(labels(kind, rows[firsts], name) for name in route), strict=True)
+    return groups, [f"memcpy {way} ({source} to {target})" for way, source, target in parts]
+
+
+def graph_name(graph_id: int) -> str:
+    """What a whole graph is called in results."""
+    return f"CUDA graph {graph_id}"

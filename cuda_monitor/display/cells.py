@@ -1,0 +1,45 @@
+"""How names, numbers and column headers read, in every kind of output."""
+
+from __future__ import annotations
+
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from cuda_monitor.analysis.names import printable, short_name
+from cuda_monitor.analysis.units import duration, size
+
+__all__ = ["cell", "duration", "header", "printable", "short_name", "size"]
+
+
+def header(column: str) -> str:
+    """A column's name without the unit, which its cells carry."""
+    if column == "bytes_per_s":
+        return "bandwidth"
+    return re.sub(r"_(ns|id)$", "", column).replace("_fraction", " %").replace("_", " ")
+
+
+def cell(column: str, value: Any) -> str:
+    """One value, in the unit that its column's name gives."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return printable(str(value))
+    if value != value:
+        return "-"
+    if column.endswith("_ns"):
+        return ("+" if column == "delta_ns" and value > 0 else "") + duration(value)
+    if column == "bytes_per_s":
+        return f"{size(value)}/s"
+    if column.endswith("bytes"):
+        return size(value)
+    if column.endswith(("_fraction", "_activity", "_throughput")):
+        return f"{value:.1%}"
+    if column in ("start", "end", "timestamp"):
+        seconds, nanoseconds = divmod(int(value), 10**9)
+        return f"{datetime.fromtimestamp(seconds, UTC):%H:%M:%S}.{nanoseconds // 1000:06}"
+    if isinstance(value, float):
+        return f"{value:,.2f}"
+    return str(value) if column.endswith(("id", "rank")) else f"{value:,}"

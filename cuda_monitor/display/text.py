@@ -1,0 +1,89 @@
+"""Structured arrays as tables for a terminal."""
+
+from __future__ import annotations
+
+import io
+import shutil
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from cuda_monitor.display import captions
+from cuda_monitor.display.cells import cell, header, printable, short_name
+from cuda_monitor.tables import Rows
+
+_GAP = 2
+_NARROWEST_TEXT, _WIDEST_TEXT = 24, 72
+_DISPENSABLE = ("min_ns", "p99_ns", "max_ns", "p50_ns")
+"""Columns that give way, in this order, when the terminal is too narrow."""
+
+
+def table(rows: Rows, limit: int | None = 20) -> RenderableType:
+    """The first `limit` rows, for a rich console. No text in them is read as markup."""
+    if captions.is_advice(rows):
+        return _findings(rows)
+    note = captions.footnote(rows, limit)
+    return Group(_Grid(rows[:limit]), *([Text(note, "dim")] if note else []))
+
+
+def render(rows: Rows, limit: int | None = 20, width: int | None = None) -> str:
+    """`table` as plain text, by default as wide as the terminal."""
+    width = width or shutil.get_terminal_size((120, 24)).columns
+    output = io.StringIO()
+    console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    console.print(table(rows, limit))
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def _findings(rows: Rows) -> RenderableType:
+    parts: list[RenderableType] = []
+    for rank, finding in enumerate(rows, 1):
+        body = Text(f"{printable(finding['evidence'])}\nFix: {finding['fix']}")
+        parts += [Text(f"{rank}. {captions.title(finding)}", "bold"), Padding.indent(body, 3)]
+    return Group(*parts) if parts else Text(captions.NO_FINDINGS)
+
+
+class _Grid:
+    """A table whose names are shortened to the room that its numbers leave."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rows = self._rows
+        names = rows.dtype.names or ()
+        texts = [name for name in names if rows.dtype[name].kind in "OU"]
+        cells = {name: self._cells(name, _WIDEST_TEXT if name in texts else 0) for name in names}
+        widths = {
+            name: max(map(cell_len, [*header(name).split(), *cells[name]]), default=0)
+            for name in names
+        }
+
+        def excess(text_width: int) -> int:
+            needed = (min(w, text_width) if name in texts else w for name, w in widths.items())
+            return sum(needed) + _GAP * (len(widths) - 1) - options.max_width
+
+        for name in _DISPENSABLE:
+            if name in widths and excess(_NARROWEST_TEXT) > 0:
+                del widths[name]
+        room = next((width for width in range(_WIDEST_TEXT, 8, -1) if excess(width) <= 0), 8)
+
+        grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+        for name, width in widths.items():
+            if name in texts:
+                cells[name], width = self._cells(name, room), min(width, room)
+            justify = "left" if name in texts else "right"
+            grid.add_column(Text(header(name)), justify=justify, width=width)  # type: ignore[arg-type]
+        for values in zip(*(cells[name] for name in widths), strict=True):
+            grid.add_row(*(Text(value, no_wrap=True, overflow="ellipsis") for value in values))
+        yield grid
+
+    def _cells(self, name: str, text_width: int) -> list[str]:
+        values = self._rows[name]
+        if text_width:
+            return [short_name(str(value), text_width) for value in values]
+        return [cell(name, value) for value in values]
