@@ -5,11 +5,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+import traceback
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.tables import schema
@@ -63,6 +66,28 @@ def assert_recording_works(gpu):
     with cm.Monitor() as monitor:
         gpu.launch("afterwards", count=7)
     assert_recorded(monitor.trace, {"afterwards": 7})
+
+
+def check_all(*checks):
+    """Call each check, whatever became of the last: they share a process that is slow to start."""
+    failures = []
+    for check in checks:
+        try:
+            check()
+        except (Exception, pytest.fail.Exception):
+            failures.append(traceback.format_exc())
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+@contextmanager
+def monitor_warnings():
+    """Yields a list that holds, after the block, the text of each `MonitorWarning` given in it."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(each.message) for each in caught if each.category is cm.MonitorWarning]
 
 
 def resident_bytes():

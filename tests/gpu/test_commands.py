@@ -1,0 +1,32 @@
+"""`cuda-monitor demo` and `cuda-monitor doctor` on a machine with a GPU."""
+
+import pytest
+from cuda.bindings import driver
+
+from tests.gpu.checks import run_python
+from tests.gpu.workloads import check
+
+pytestmark = pytest.mark.gpu(cupti12=True)
+
+
+def device_name():
+    check(driver.cuInit(0))
+    return check(driver.cuDeviceGetName(256, check(driver.cuDeviceGet(0)))).split(b"\0")[0].decode()
+
+
+def test_demo_records_the_real_gpu():
+    done = run_python("-m", "cuda_monitor", "demo")
+    print(done.stdout)
+    assert "vector_add" in done.stdout
+    assert device_name() in done.stdout
+    assert done.stderr == ""
+
+
+def test_doctor_names_the_device_and_the_libcupti(libcupti):
+    from cuda_monitor.cupti import library
+
+    done = run_python("-m", "cuda_monitor", "doctor")
+    print(done.stdout)
+    assert device_name() in done.stdout
+    assert str(library.load().path) in done.stdout
+    assert libcupti.records in done.stdout

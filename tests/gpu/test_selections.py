@@ -1,0 +1,169 @@
+"""Presets, and every kind and field that can be selected."""
+
+import numpy as np
+import pytest
+from cuda.bindings import driver
+
+import cuda_monitor as cm
+from cuda_monitor.tables import _catalog, schema
+from tests.gpu.checks import assert_recorded, by_scope, check_all, copies, counts, labels
+from tests.gpu.workloads import Gpu, check
+
+pytestmark = pytest.mark.gpu(cupti12=True)
+
+ALLOCATION = 3 << 20
+ALWAYS_RECORDED = (
+    *("kernels", "memcpys", "memsets", "api_calls", "graph_trace"),
+    *("memory", "synchronization", "device", "context", "stream"),
+)
+"""The tables in which `mixed_work` leaves rows on any GPU."""
+
+
+@pytest.fixture
+def gpu():
+    return Gpu()
+
+
+@pytest.fixture
+def mixed_work(gpu):
+    """A function that does a little of everything: one kernel, then a graph of two."""
+    graph = gpu.graph(["node", "node"])
+
+    def work():
+        with cm.scope("work"):
+            gpu.launch(grid=(2, 3), block=64, shared=1024)
+            graph.replay()
+        gpu.copy("htod", 300)
+        gpu.memset(200, 7)
+        check(driver.cuStreamDestroy(gpu.new_stream()))
+        check(driver.cuMemFree(check(driver.cuMemAlloc(ALLOCATION))))
+        gpu.used_memory()
+        gpu.sync()
+
+    return work
+
+
+def record(kinds, work):
+    with cm.Monitor(kinds) as monitor:
+        work()
+    return monitor.trace
+
+
+def test_presets(mixed_work):
+    def gpu_preset():
+        trace = record("gpu", mixed_work)
+        assert_recorded(trace, {"tiny": 1, "node": 2})
+        assert set(trace.kinds) == {"kernels", "memcpys", "memsets", "ranges"}
+        for table in "kernels", "memcpys", "memsets":
+            assert trace[table].dtype.names == schema.dtype(table).names
+
+    def default_preset():
+        trace = record("default", mixed_work)
+        calls = counts(trace, "api_calls")
+        assert_recorded(trace, {"tiny": 1, "node": 2})
+        assert by_scope(trace) == {"work": 3}
+        wanted = "LaunchKernel GraphLaunch MemcpyHtoDAsync MemsetD8Async MemAlloc MemFree"
+        assert all(calls.get(f"cu{name}") == 1 for name in wanted.split()), calls
+        assert "cuCtxSynchronize" in calls
+        assert not {"cuCtxSetCurrent", "cuMemGetInfo"} & calls.keys()
+
+    def graph_preset():
+        trace = record("graph", mixed_work)
+        assert_recorded(trace, {"tiny": 1})
+        (replay,) = trace["graph_trace"]
+        assert trace.kernels.end[0] <= replay.start < replay.end
+        assert list(trace.scopes(trace["graph_trace"])) == ["work"]
+        assert copies(trace) == [("htod", 300)]
+
+    check_all(gpu_preset, default_preset, graph_preset, default_preset, gpu_preset)
+
+
+def test_the_full_preset(gpu, mixed_work):
+    trace = record("full", mixed_work)
+    print({kind: len(trace[kind]) for kind in trace.kinds})
+
+    def kernels():
+        assert_recorded(trace, {"tiny": 1, "node": 2})
+        assert trace.kernels.dynamic_shared_memory.tolist() == [1024, 0, 0]
+        assert trace.kernels.registers_per_thread.all()
+        assert len(set(trace.kernels.context_id)) == 1
+        assert trace.memsets.value[0] & 0xFF == 7
+
+    def calls():
+        assert counts(trace, "api_calls").get("cuMemGetInfo") == 1
+        assert "context_synchronize" in labels(trace, "synchronization", "type")
+
+    def allocations():
+        memory = trace["memory"]
+        events = list(zip(labels(trace, "memory", "operation_type"), memory.bytes, strict=True))
+        assert events[-2:] == [("allocation", ALLOCATION), ("release", ALLOCATION)]
+        assert memory.address[-2] == memory.address[-1] != 0
+
+    def what_existed_before_the_start():
+        device = trace["device"][0]
+        known = trace.info.devices[0]
+        assert trace.names(device) == known.name
+        assert device.num_multiprocessors == known.multiprocessors
+        assert device.uuid.tobytes() == bytes(check(driver.cuDeviceGetUuid(gpu.device)).bytes)
+        assert trace.kernels.context_id[0] in trace["context"].context_id
+        assert trace.kernels.stream_id[0] in trace["stream"].stream_id
+
+    def plain_arrays():
+        assert not any(trace[kind].dtype.hasobject for kind in trace.kinds)
+
+    check_all(kernels, calls, allocations, what_existed_before_the_start, plain_arrays)
+
+
+def test_environment_records(gpu):
+    def work():
+        gpu.spin(1.0)
+
+    rows = record(["environment"], work)["environment"]
+    assert 100 < np.max(rows.sm_clock) < 5000
+    assert 0 < np.max(rows.gpu_temperature) < 120
+    assert 0 < np.max(rows.power) < 2 * np.max(rows.power_limit)
+
+
+def test_every_kind_and_field_is_recorded_or_clearly_refused(mixed_work, libcupti):
+    def recorded(table, columns):
+        rows = record({table: list(columns)}, mixed_work)[table]
+        assert len(rows) or table not in ALWAYS_RECORDED, f"no {table} with {columns}"
+        assert not len(rows) or set(columns) <= set(rows.dtype.names), (table, rows.dtype)
+
+    def refusal(attempt, *arguments):
+        try:
+            attempt(*arguments)
+        except cm.Error as error:
+            return str(error)
+        return None
+
+    def check_table(table):
+        if reason := refusal(record, [table], mixed_work):
+            print(f"{table}: {reason}")
+            assert table not in ALWAYS_RECORDED, reason
+            assert table in reason.lower()
+        elif refusal(recorded, table, schema.columns(table)):
+            reasons = {c: refusal(recorded, table, [c]) for c in schema.columns(table)}
+            lacking = [column for column, reason in reasons.items() if reason]
+            print(f"{table} lacks {', '.join(lacking)}")
+            assert lacking
+            assert all(column in reasons[column] for column in lacking), reasons
+            assert len(lacking) < len(reasons) / 2 or not libcupti.has_v2
+            recorded(table, [column for column in reasons if column not in lacking])
+
+    def nothing_is_left_behind():
+        assert_recorded(record("default", mixed_work), {"tiny": 1, "node": 2})
+
+    tables = [lambda table=table: check_table(table) for table in _catalog.TABLES]
+    check_all(*tables, nothing_is_left_behind)
+
+
+def test_a_field_has_the_same_value_alone_as_among_all(gpu):
+    def work():
+        gpu.launch(grid=(2, 3, 4), block=(5, 6, 7), shared=1024)
+
+    whole = record("full", work).kernels
+    changing = {"start", "end", "completed", "queued", "submitted", "correlation_id", "grid_id"}
+    for column in sorted(set(whole.dtype.names) - changing - {"name_id"}):
+        alone = record({"kernels": [column]}, work).kernels
+        assert alone[column].tolist() == whole[column].tolist(), column

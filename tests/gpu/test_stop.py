@@ -1,0 +1,183 @@
+"""`stop()` is complete and harmless, whatever the program is doing."""
+
+import os
+import signal
+import threading
+import time
+from functools import partial
+
+import pytest
+from cuda.bindings import driver
+
+import cuda_monitor as cm
+from tests.gpu.checks import (
+    assert_recorded,
+    assert_recording_works,
+    counts,
+    in_thread,
+    monitor_warnings,
+    repeating,
+    resident_bytes,
+)
+from tests.gpu.workloads import CudaError, Gpu, check
+
+pytestmark = pytest.mark.gpu(cupti12=True)
+
+
+def primary_context_exists():
+    check(driver.cuInit(0))
+    _, active = check(driver.cuDevicePrimaryCtxGetState(check(driver.cuDeviceGet(0))))
+    return bool(active)
+
+
+def test_stop_waits_for_every_context_from_any_thread():
+    primary, second = Gpu(), Gpu(own_context=True)
+    monitor = cm.Monitor().start()
+    late = Gpu(own_context=True)
+    for gpu in primary, second, late:
+        gpu.spin(0.1)
+        gpu.launch(count=2)
+    assert_recorded(in_thread(monitor.stop), {"spin": 3, "tiny": 6})
+
+
+def test_stop_creates_no_context_and_outlives_a_destroyed_one():
+    assert_recorded(cm.Monitor().start().stop(), {})
+    assert not primary_context_exists()
+
+    gpu = Gpu(own_context=True)
+    stop = cm.Monitor().start().stop
+    gpu.spin(0.05)
+    trace, current = in_thread(lambda: (stop(), check(driver.cuCtxGetCurrent())))
+    assert_recorded(trace, {"spin": 1})
+    assert int(current) == 0
+
+    with cm.Monitor() as monitor:
+        gpu.launch(count=4)
+        gpu.sync()
+        check(driver.cuCtxDestroy(gpu.context))
+    assert_recorded(monitor.trace, {"tiny": 4})
+    assert not primary_context_exists()
+
+
+@pytest.mark.parametrize("thread", ["capturing", "other"])
+def test_stop_does_not_break_a_graph_capture(thread):
+    gpu = Gpu()
+    monitor = cm.Monitor().start()
+    gpu.spin(0.1, stream=gpu.new_stream())
+    with gpu.capture() as graph:
+        gpu.launch()
+        trace = monitor.stop() if thread == "capturing" else in_thread(monitor.stop)
+        gpu.launch()
+    graph.replay(3)
+
+    assert gpu.count() == 6
+    assert_recorded(trace, {"spin": 1})
+    with cm.Monitor() as monitor:
+        graph.replay()
+    assert_recorded(monitor.trace, {"tiny": 2})
+
+
+def test_stop_times_out_on_an_endless_kernel_and_counts_it_as_incomplete():
+    gpu = Gpu()
+    monitor = cm.Monitor().start()
+    gpu.launch(count=100)
+    with gpu.blocked(limit=10), monitor_warnings() as warned:
+        began = time.monotonic()
+        trace = monitor.stop(timeout=0.3)
+        print(f"stop(timeout=0.3) took {time.monotonic() - began:.2f} s")
+
+    assert counts(trace) == {"tiny": 100}
+    assert counts(trace, "incomplete_kernels") == {"wait_for_host": 1}
+    assert (trace.health.incomplete, trace.health.dropped) == (1, 0)
+    assert warned
+    assert trace.summary()["name"].tolist() == ["tiny"]
+    assert trace.utilization()["span_ns"][0] < 60e9
+    assert gpu.count() == 100
+    assert_recording_works(gpu)
+
+
+def test_ctrl_c_interrupts_stop():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gpu = Gpu()
+    monitor = cm.Monitor().start()
+    gpu.launch(count=10)
+    with gpu.blocked(limit=20):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            monitor.stop()
+        assert driver.cuStreamQuery(gpu.stream)[0] == driver.CUresult.CUDA_ERROR_NOT_READY
+    gpu.sync()
+
+    trace = monitor.stop() if monitor.active else monitor.trace
+    assert counts(trace)["tiny"] == 10
+    assert_recording_works(gpu)
+
+
+def test_a_sticky_error_ends_cleanly_with_the_earlier_records():
+    gpu = Gpu()
+    with pytest.raises(CudaError), cm.Monitor() as monitor:
+        gpu.launch(count=5)
+        gpu.sync()
+        gpu.fault()
+        began = time.monotonic()
+        gpu.sync()
+    print(f"stop took {time.monotonic() - began:.2f} s; health: {monitor.trace.health}")
+
+    assert not monitor.active
+    assert counts(monitor.trace).get("tiny") == 5
+
+
+def test_an_exception_in_the_block_arrives_unchanged():
+    gpu = Gpu()
+    error = KeyError("from the program")
+    with pytest.raises(KeyError) as caught, cm.Monitor() as monitor, cm.scope("open"):
+        gpu.spin(0.05)
+        raise error
+
+    assert caught.value is error
+    assert_recorded(monitor.trace, {"spin": 1})
+    assert counts(monitor.trace, "ranges") == {"open": 1}
+
+
+def test_stop_while_other_threads_launch():
+    gpu = Gpu()
+    graph = gpu.graph(20 * ["node"])
+    launchers = [partial(gpu.launch, stream=gpu.new_stream()) for _ in range(3)]
+    slowest = 0
+    with repeating(graph.replay, *launchers) as calls:
+        for _ in range(10):
+            with cm.Monitor() as monitor:
+                time.sleep(0.03)
+                began = time.monotonic()
+            slowest = max(slowest, time.monotonic() - began)
+            assert monitor.trace.health.dropped == monitor.trace.health.unknown == 0
+            assert set(counts(monitor.trace)) <= {"tiny", "node"}
+    print(f"slowest stop {slowest:.2f} s; last: {counts(monitor.trace)}, {monitor.trace.health}")
+
+    assert gpu.count() == 20 * calls[0] + sum(calls[1:])
+    assert_recording_works(gpu)
+
+
+def test_200_cycles_are_exact_and_leak_nothing():
+    gpu = Gpu()
+
+    def cycles(count):
+        for cycle in range(count):
+            with cm.Monitor() as monitor:
+                gpu.launch(count=1 + cycle % 7)
+            assert_recorded(monitor.trace, {"tiny": 1 + cycle % 7})
+        return (
+            len(os.listdir("/proc/self/task")),
+            len(os.listdir("/proc/self/fd")),
+            resident_bytes(),
+        )
+
+    threads, files, memory = cycles(20)
+    began = time.monotonic()
+    threads_after, files_after, memory_after = cycles(200)
+    grown = memory_after - memory
+    print(f"{(time.monotonic() - began) / 200 * 1e3:.1f} ms a cycle; grew by {grown >> 10} KiB")
+
+    assert threads_after <= threads + 1  # the last cycle's may still be on its way out
+    assert files_after <= files
+    assert grown < 20 << 20
