@@ -1,0 +1,123 @@
+"""What tracing costs: cuda_monitor beside no tracing, a bare C sink, torch.profiler and Proton.
+
+Each configuration has a fresh process. They take short turns on the GPU and on one core, in
+shuffled rounds, so that the machine's drift falls on all alike. Rounds before any tracer attaches
+show how the processes differ by themselves, and that is taken out. Two configurations run twice
+("again"): what separates a pair is the error of the method.
+
+The GPU parts need torch and about 60 GB of device memory, or less with fewer --tracers. A full run
+takes about four minutes. The exit status is 1 if a configuration failed; a missed target is only
+reported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from overhead_parts import floor, host, plan, processes, report
+from overhead_parts.experiment import Experiment
+
+import cuda_monitor as cm
+
+PARTS = (*plan.SCHEDULES, "sessions", "host")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--v2", metavar="LIBCUPTI", help="a copy of 13.3 or newer; classic records use torch's own")
+    add("--no-classic", action="store_true", help="run our tracers on v2 records only")
+    add("--tracers", nargs="+", choices=plan.TRACERS, default=list(plan.TRACERS))
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="'host' needs no GPU")
+    add("--repeats", type=int, default=1, help="how many sets of fresh processes (default: 1)")
+    add("--effort", type=float, default=1.0, help="scales the number of rounds (default: 1)")
+    add("--quick", dest="effort", action="store_const", const=0.05, help="same as --effort 0.05")
+    add("--sink", type=Path, help="the compiled floor; it is built there if it does not exist")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--output", type=Path, help="write the JSON here too, after every stage")
+    add("--show", type=Path, metavar="JSON", help="report an earlier run instead of measuring")
+    arguments = parser.parse_args()
+    if arguments.no_classic and not arguments.v2:
+        parser.error("--no-classic needs --v2")
+    if arguments.v2 and not os.path.isfile(arguments.v2):
+        parser.error(f"--v2: there is no file {arguments.v2}")
+    return arguments
+
+
+def has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def measure(arguments: argparse.Namespace, raw: dict[str, Any], scratch: Path) -> Iterator[str]:
+    """Fill `raw`, yielding the name of each stage as it ends."""
+
+    def fail(message: str) -> None:
+        print(message, file=sys.stderr)
+        raw["failures"].append(message)
+
+    if "host" in arguments.parts:
+        raw["host"]["scope, idle"] = host.block_costs({"empty": nullcontext, "scope": cm.scope})
+        raw["host"]["import"] = host.import_costs(max(3, round(7 * arguments.effort)))
+        yield "host"
+    if set(arguments.parts) == {"host"}:
+        return
+
+    tracers = arguments.tracers
+    sink = (arguments.sink or scratch / "sink.so").absolute()
+    if not sink.exists() and (arguments.sink or has_driver()):
+        try:
+            floor.build(sink)
+        except OSError as error:
+            fail(str(error))
+            tracers = [tracer for tracer in tracers if not tracer.startswith("floor")]
+    if not has_driver():
+        print("There is no NVIDIA driver, so the GPU parts are left out.", file=sys.stderr)
+        return
+
+    libraries = {"v2": arguments.v2 and os.path.abspath(arguments.v2), "classic": None}
+    records = ["v2"] * bool(arguments.v2) + ["classic"] * (not arguments.no_classic)
+    workloads = [name for name in plan.SCHEDULES if name in arguments.parts]
+    configurations = plan.configurations(tracers, records)
+    for _ in range(arguments.repeats):
+        raw["repeats"].append({})
+        with processes.workers(configurations, libraries, sink, fail) as remotes:
+            experiment = Experiment(remotes, raw["repeats"][-1], arguments.effort)
+            yield from experiment.run(workloads, sessions="sessions" in arguments.parts)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if arguments.show:
+        raw = json.loads(arguments.show.read_text())["raw"]
+    else:
+        setup = {"python": platform.python_version(), "cores": os.cpu_count(), "v2": arguments.v2}
+        raw = {"setup": setup, "host": {}, "repeats": [], "failures": []}
+        began = time.monotonic()
+        with TemporaryDirectory() as scratch:
+            for stage in measure(arguments, raw, Path(scratch)):
+                print(f"{time.monotonic() - began:6.1f} s  {stage}", file=sys.stderr)
+                if arguments.output:
+                    arguments.output.write_text(json.dumps(report.as_json(raw)))
+    print(json.dumps(report.as_json(raw)) if arguments.json else report.as_text(raw))
+    return 1 if raw["failures"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,109 @@
+"""The order of the measurements in one set of fresh processes."""
+
+from __future__ import annotations
+
+import os
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .estimates import Rounds
+from .plan import BURST_KERNELS, GRAPH_NODES, RESIDUALS, SCHEDULES
+from .processes import Remote, call_all
+
+_MIN_ROUNDS = 3
+
+
+@dataclass
+class Experiment:
+    """Fills `data` with raw timings, which is all that a report needs."""
+
+    remotes: list[Remote]
+    data: dict[str, Any]
+    effort: float
+
+    def run(self, workloads: list[str], sessions: bool) -> Iterator[str]:
+        """Measure, yielding the name of each stage as it ends."""
+        needed = dict.fromkeys([*workloads, *(("tiny", "graph") if sessions else ())])
+        for remote in self.remotes:
+            tracer = remote.configuration.tracer
+            remote.send("prepare", [n for n in needed if tracer in SCHEDULES[n].tracers])
+        for remote in self.remotes:
+            self.data.setdefault("machine", {}).update(remote.receive() or {})
+        yield "start-up"
+
+        timings = self.data["workloads"] = {name: {} for name in workloads}
+        for name in workloads:
+            if share := SCHEDULES[name].calibration:
+                timings[name]["untraced"] = self._rounds(name, self.effort * share)
+                yield f"{name}, untraced"
+        if sessions:
+            yield from self._sessions()
+        for name in workloads:
+            remotes = self._using(*SCHEDULES[name].tracers)
+            starts = {remote.name: remote.call("start") for remote in remotes}
+            traced = self._rounds(name, self.effort)
+            timings[name] |= {"start": starts, "traced": traced, "rows": call_all(remotes, "stop")}
+            yield name
+        if sessions:
+            yield from self._last_sessions()
+
+    def _using(self, *tracers: str) -> list[Remote]:
+        return [r for r in self.remotes if r.alive and r.configuration.tracer in tracers]
+
+    def _rounds(self, name: str, effort: float) -> Rounds:
+        """Shuffled rounds of turns. Within a round, all turns are on the same core."""
+        schedule = SCHEDULES[name]
+        remotes = self._using(*schedule.tracers)
+        cores = sorted(os.sched_getaffinity(0), reverse=True)
+        rounds = []
+        deadline = time.monotonic() + schedule.seconds * effort
+        for index in range(max(_MIN_ROUNDS, round(schedule.rounds * effort))):
+            if index >= _MIN_ROUNDS and time.monotonic() > deadline:
+                break
+            random.shuffle(remotes)
+            core = cores[index % len(cores)]
+            rounds.append({remote.name: remote.call("turn", name, core) for remote in remotes})
+        alive = {remote.name for remote in remotes if remote.alive}
+        return [{key: ns for key, ns in turns.items() if key in alive} for turns in rounds]
+
+    def _sessions(self) -> Iterator[str]:
+        """Each tracer's first session, and more of the one whose stop has a target."""
+        kernels = round(BURST_KERNELS * min(1, self.effort * 2))
+        first = [
+            remote
+            for remote in self._using(*SCHEDULES["tiny"].tracers)
+            if remote.configuration.tracer not in (*RESIDUALS, "floor+launches", "graph")
+            and not remote.configuration.twin
+        ]
+        self._bursts("eager", kernels, first, "tiny", kernels)
+        for _ in range(2):
+            again = [remote for remote in first if remote.configuration.tracer == "gpu"]
+            self._bursts("eager", kernels, again, "tiny", kernels)
+        yield "sessions"
+
+    def _last_sessions(self) -> Iterator[str]:
+        replays = round(1_000_000 / GRAPH_NODES * min(1, self.effort * 2))
+        remotes = [r for r in self._using("gpu", "default") if not r.configuration.twin]
+        self._bursts("replayed", replays * GRAPH_NODES, remotes, "graph", replays)
+        for remote in self._using("default")[:1]:
+            self.data["scope_recording"] = remote.call("scope_costs")
+        yield "long sessions and scopes"
+
+    def _bursts(
+        self, kind: str, kernels: int, remotes: list[Remote], workload: str, units: int
+    ) -> None:
+        """Summaries need no GPU and torch.profiler's is long, so the next burst does not wait."""
+        bursts = {}
+        for remote in remotes:
+            bursts[remote] = remote.call("burst", workload, units)
+            remote.send("summarize")
+        sessions = self.data.setdefault("sessions", {})
+        results = sessions.setdefault(kind, {"kernels": kernels, "bursts": {}})["bursts"]
+        for remote, burst in bursts.items():
+            summary = remote.receive()
+            if burst:
+                burst["to_summary_ns"] = summary and burst["to_arrays_ns"] + summary
+                results.setdefault(remote.name, []).append(burst)

@@ -1,0 +1,80 @@
+"""What is compared, on which work, and for how long."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+BURST_KERNELS = 200_000
+GRAPH_NODES = 1000
+KERNELS_PER_UNIT = {"tiny": 1, "threads": 1, "graph": GRAPH_NODES}
+
+PRESETS = ("gpu", "default", "graph", "full")
+PEERS = ("torch.profiler", "proton")
+RESIDUALS = ("stopped", "detached")
+"""Nothing records, but a monitor has run and was stopped, with or without `detach`."""
+
+_COMPARED = ("none", "floor", *PRESETS, "watch", *PEERS)
+TRACERS = (*_COMPARED, "floor+launches", *RESIDUALS)
+BASELINE = "none"
+TWIN = " again"
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """One worker process: a tracer, and the records that its libcupti gives."""
+
+    tracer: str
+    records: str = "classic"
+    twin: bool = False
+    """A second copy, which shows what difference the method reports where there is none."""
+
+    @property
+    def name(self) -> str:
+        """As in reports: `gpu/v2`, `proton`, `none again`."""
+        plain = self.tracer in ("none", *PEERS)
+        return (self.tracer if plain else f"{self.tracer}/{self.records}") + TWIN * self.twin
+
+
+def configurations(tracers: list[str], records: list[str]) -> list[Configuration]:
+    """The baseline, its twin and the chosen tracers, ours on each kind of records."""
+    chosen = [Configuration(peer) for peer in PEERS if peer in tracers]
+    chosen += [Configuration("none"), Configuration("none", records[0], twin=True)]
+    ours = [tracer for tracer in TRACERS if tracer in tracers and tracer not in ("none", *PEERS)]
+    chosen += [Configuration(tracer, kind) for kind in records for tracer in ours]
+    if "gpu" in tracers:
+        chosen.append(Configuration("gpu", records[0], twin=True))
+    return chosen
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a workload is timed. In a round, each configuration takes one turn."""
+
+    title: str
+    warm_units: int
+    """Untimed at the start of each turn, while the caches and the GPU change hands."""
+    units: int
+    rounds: int
+    seconds: float
+    """No new round starts after this long."""
+    tracers: tuple[str, ...] = _COMPARED
+    calibration: float = 0.5
+    """Rounds that measure each process's own speed before any tracer attaches, as a share."""
+
+
+# torch.profiler stops recording at 128 MB, which bounds units times rounds. Graphs come last:
+# a tool that finalizes CUPTI can leave them unusable.
+SCHEDULES = {
+    "tiny": Schedule("tiny torch kernels", 200, 2000, 100, 28, TRACERS, 0.8),
+    "threads": Schedule("8 launching threads", 160, 1200, 24, 9),
+    "launch-bound": Schedule("GPT-2 training step, 1 x 64 tokens", 1, 2, 26, 12),
+    "generation": Schedule("GPT-2 generation, a token at a time", 2, 8, 36, 9),
+    "gpu-bound": Schedule("GPT-2 training step, 16 x 1024 tokens", 1, 2, 5, 13, calibration=0),
+    # Each turn outlasts the interval of the always-on layer, so that its batches are paid for.
+    "sustained": Schedule(
+        "the GPU-bound step, for over a second a turn", 2, 28, 5, 22, ("none", "watch"), 0
+    ),
+    "graph": Schedule(
+        f"replay of a graph of {GRAPH_NODES:,} kernels", 2, 6, 24, 5, (*_COMPARED, *RESIDUALS)
+    ),
+}
