@@ -7,6 +7,7 @@ import keyword
 from typing import Any
 
 from cuda_monitor._errors import Error
+from cuda_monitor._support import import_optional
 from cuda_monitor.display import overview, text
 from cuda_monitor.trace import Trace
 
@@ -14,17 +15,20 @@ from cuda_monitor.trace import Trace
 def load_ipython_extension(ipython: Any) -> None:
     """Register `%%cuda_monitor`. IPython calls this."""
     from IPython.core.error import UsageError as MagicError
-    from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
-    from IPython.display import display
 
-    @magic_arguments()
-    @argument("name", nargs="?", default="trace", help="the variable to store the trace in")
-    @argument("--kinds", default="default", help="a preset, or kinds separated by commas")
-    @argument("--plot", action="store_true", help="also draw the timeline")
-    @argument("--quiet", action="store_true", help="show no summary")
+    arguments, display = (
+        import_optional(module, "ipython", "The cell magic")
+        for module in ("IPython.core.magic_arguments", "IPython.display")
+    )
+    parser = arguments.MagicArgumentParser(prog="%%cuda_monitor")
+    parser.add_argument("name", nargs="?", default="trace", help="the variable for the trace")
+    parser.add_argument("--kinds", default="default", help="a preset, or kinds between commas")
+    parser.add_argument("--plot", action="store_true", help="also draw the timeline")
+    parser.add_argument("--quiet", action="store_true", help="show no summary")
+
     def cuda_monitor(line: str, cell: str) -> None:
         """Record what the GPU does while the cell runs, and show where the time went."""
-        options = parse_argstring(cuda_monitor, line)
+        options = parser.parse_argstring(line)
         if not options.name.isidentifier() or keyword.iskeyword(options.name):
             raise MagicError(f"{options.name!r} cannot be the name of a variable.")
         try:
@@ -36,12 +40,13 @@ def load_ipython_extension(ipython: Any) -> None:
         finally:
             trace = ipython.user_ns[options.name] = monitor.stop()
         if value is not None:
-            display(value)
+            display.display(value)
         if not options.quiet:
-            display(_report(trace), raw=True)
+            display.display(_report(trace), raw=True)
         if options.plot:
             trace.plot()
 
+    cuda_monitor.__doc__ = f"{cuda_monitor.__doc__}\n\n{parser.format_help()}"
     ipython.register_magic_function(cuda_monitor, "cell")
 
 

@@ -13,5 +13,5 @@ def describe(
     group_count: int,
 ) -> tuple[NDArray[Any], ...]: ...
 def find(
-    keys: NDArray[np.uint32], values: NDArray[np.int32], wanted: NDArray[np.uint32]
+    keys: NDArray[np.uint64], values: NDArray[np.int32], wanted: NDArray[np.uint64]
 ) -> NDArray[np.int32]: ...

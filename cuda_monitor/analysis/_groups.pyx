@@ -108,7 +108,7 @@ cdef double _quantile(int64_t *values, int64_t skip, int64_t count, double q) no
     return values[below] + (position - below) * (above - values[below])
 
 
-def find(const uint32_t[::1] keys, const int32_t[::1] values, const uint32_t[:] wanted):
+def find(const uint64_t[::1] keys, const int32_t[::1] values, const uint64_t[:] wanted):
     """The value at the first of the sorted `keys` that equals each wanted key; -1 if none, or 0.
 
     Each search spreads out from the last one's result, so nearly sorted queries take linear time.
@@ -116,7 +116,7 @@ def find(const uint32_t[::1] keys, const int32_t[::1] values, const uint32_t[:] 
     result = np.empty(wanted.shape[0], np.int32)
     cdef int32_t[::1] found = result
     cdef Py_ssize_t count = keys.shape[0], at = 0, row, low, high, step
-    cdef uint32_t key
+    cdef uint64_t key
     with nogil:
         for row in range(wanted.shape[0]):
             key = wanted[row]

@@ -86,6 +86,12 @@ cdef class _Sweep:
         while thread.stack.size() > kept:
             thread.stack.pop_back()
 
+    cdef bint is_later(self, Thread *thread, Thread *other) noexcept nogil:
+        cdef int32_t span = thread.stack.back().span, rival = other.stack.back().span
+        if self.start[span] != self.start[rival]:
+            return self.start[span] > self.start[rival]
+        return self.range_id[span] > self.range_id[rival]
+
     cdef Thread *latest_host(self, int64_t now) noexcept nogil:
         """The thread, workers aside, whose innermost open range began most recently."""
         cdef Thread *latest = NULL
@@ -98,7 +104,7 @@ cdef class _Sweep:
                 thread.listed = False
                 self.hosts[at] = self.hosts.back()
                 self.hosts.pop_back()
-            elif latest == NULL or thread.stack.back().span > latest.stack.back().span:
+            elif latest == NULL or self.is_later(thread, latest):
                 latest = thread
         return latest
 

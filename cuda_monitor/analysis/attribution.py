@@ -100,11 +100,11 @@ def _calls(tables: Tables, rows: Rows) -> Rows:
 
 def _look_up(calls: Rows, values: NDArray[np.int32], rows: Rows) -> NDArray[np.int32]:
     """For each row, the value of the first call with its correlation id: the outermost."""
-    keys = np.ascontiguousarray(column(calls, "correlation_id"))
+    keys = np.ascontiguousarray(column(calls, "correlation_id", np.uint64))
     if (keys[1:] < keys[:-1]).any():
         order = np.argsort(keys, kind="stable")
         keys, values = keys[order], values[order]
-    return _groups.find(keys, values, column(rows, "correlation_id"))
+    return _groups.find(keys, values, column(rows, "correlation_id", np.uint64))
 
 
 def launch_calls(tables: Tables, rows: Rows) -> NDArray[np.int32]:
@@ -119,7 +119,7 @@ def host_spans(tables: Tables) -> Rows:
     ranges = where(ranges, column(ranges, "source") != schema.SOURCE_TASK)
     own = np.zeros(len(ranges), schema.dtype("task_runs"))
     for name in own.dtype.names or ():
-        own[name] = column(ranges, "id" if name == "range_id" else name, own.dtype[name].type)
+        own[name] = column(ranges, "id" if name == "range_id" else name)
     return in_time_order(join("task_runs", [own, tables.with_context("task_runs")]))
 
 
@@ -127,7 +127,7 @@ def stacks_at(tables: Tables, times: Column, threads: Column) -> Stacks:
     """The scopes that were open on these threads at these times, which must be in order."""
     spans = host_spans(tables)
     top, (parent, span, depth, repeated) = _stacks.sweep(
-        spans, tables.info.worker_threads, times, threads.astype(np.uint64, copy=False)
+        spans, tables.info.worker_threads, times, threads
     )
     return Stacks(top, parent, depth, spans["range_id"][span], spans["name_id"][span], repeated > 0)
 

@@ -35,9 +35,9 @@ def has(rows: Rows, *names: str) -> bool:
 
 
 def column(rows: Rows, name: str, dtype: type[np.generic] = np.uint32) -> Column:
-    """A column, or read-only zeros if it was not recorded."""
+    """A column or, if it was not recorded, read-only zeros of this type."""
     if has(rows, name):
-        return np.asarray(rows[name], dtype)
+        return np.asarray(rows[name])
     return np.broadcast_to(np.zeros(1, dtype), len(rows))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-_NOISE = re.compile(r"^void |\(anonymous namespace\)::|\b(?:[A-Za-z_]\w*::)+(?=[A-Za-z_])")
+_NOISE = re.compile(r"^void |(?:\(anonymous namespace\)|\b[A-Za-z_]\w*)::")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _TELLING = re.compile(r"functor|_kernel|kernel_|ops?$|^cutlass_", re.IGNORECASE)
 _GENERIC = re.compile(r"^(?:gpu_kernel|[AB]?(?:U|Bi)naryFunctor|TensorList|func_wrapper)")

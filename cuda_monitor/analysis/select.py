@@ -121,10 +121,10 @@ def _keep_scope(tables: Tables, keep: _Masks, scope: str) -> None:
             keep[table] &= attribution.launch_stacks(tables, rows).inside(known[scope])
 
 
-def _launch_ids(tables: Tables, keep: _Masks, *, kept: bool) -> NDArray[np.uint32]:
+def _launch_ids(tables: Tables, keep: _Masks, *, kept: bool) -> NDArray[np.uint64]:
     """The correlation ids of the work that is kept, or of the work that is not."""
     ids = [column(tables[t], "correlation_id")[keep[t] == kept] for t in _work_tables(tables)]
-    return np.concatenate([np.empty(0, np.uint32), *ids])
+    return np.concatenate([np.empty(0, np.uint64), *ids])
 
 
 def _drop_launches_of_dropped_work(tables: Tables, keep: _Masks) -> None:

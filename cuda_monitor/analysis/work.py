@@ -16,14 +16,14 @@ from cuda_monitor.tables.container import in_time_order
 COMPUTE, COPY, COMMUNICATION = 1, 2, 4
 """What work keeps a device busy with. These are bits, so a set of them is their sum."""
 
-_COMMUNICATION = re.compile(r"(?:void )?(?:\w+::)*(?:nccl|nvshmem)", re.IGNORECASE)
+_COMMUNICATION = re.compile(r"^(?:void )?(?:\w+::)*nccl|nvshmem|_on_stream_kernel")
 _COPIED = (
     ("start", np.int64),
     ("end", np.int64),
     ("graph_node_id", np.uint64),
+    ("stream_id", np.uint64),
+    ("correlation_id", np.uint64),
     ("device_id", np.uint32),
-    ("stream_id", np.uint32),
-    ("correlation_id", np.uint32),
     ("graph_id", np.uint32),
 )
 _DTYPE = np.dtype([*_COPIED, ("name_id", np.uint32), ("activity", np.uint8)], align=True)
@@ -38,7 +38,7 @@ class Work(NamedTuple):
 
 def is_communication(strings: Strings) -> NDArray[np.bool_]:
     """For each string, whether it names a kernel of NCCL or NVSHMEM."""
-    return np.array([_COMMUNICATION.match(text) is not None for text in strings], bool)
+    return np.array([_COMMUNICATION.search(text) is not None for text in strings], bool)
 
 
 def kernel_activities(strings: Strings) -> NDArray[np.uint8]:

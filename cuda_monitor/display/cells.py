@@ -13,12 +13,13 @@ from cuda_monitor.analysis.units import duration, size
 
 __all__ = ["cell", "duration", "header", "printable", "short_name", "size"]
 
+_HEADERS = {"bytes_per_s": "bandwidth", "host": "host was in", "host_ns": "for"}
+
 
 def header(column: str) -> str:
     """A column's name without the unit, which its cells carry."""
-    if column == "bytes_per_s":
-        return "bandwidth"
-    return re.sub(r"_(ns|id)$", "", column).replace("_fraction", " %").replace("_", " ")
+    plain = re.sub(r"_(ns|id)$", "", column).replace("_fraction", " %").replace("_", " ")
+    return _HEADERS.get(column, plain)
 
 
 def cell(column: str, value: Any) -> str:

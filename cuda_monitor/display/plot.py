@@ -95,7 +95,8 @@ class _Timeline:
 
     def to_x(self, times: Column) -> Column:
         """Timestamps as positions on the axis."""
-        return (times - self._origin) / self._scale
+        x: Column = (times - self._origin) / self._scale
+        return x
 
     def _decorate(self) -> None:
         from matplotlib.patches import Patch

@@ -11,7 +11,7 @@ from cuda_monitor.analysis.columns import Column, column, extents, group, has, s
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.names import short_name
 from cuda_monitor.analysis.units import counted, duration, size
-from cuda_monitor.analysis.work import COPY, is_communication
+from cuda_monitor.analysis.work import is_communication
 from cuda_monitor.tables import Rows
 from cuda_monitor.tables.container import take
 
@@ -50,7 +50,7 @@ def launch_bound(scene: Scene) -> Finding | None:
     return Finding(
         int(waited.sum()),
         f"The GPU waited for {len(rows):,} launches in"
-        f" {counted(np.count_nonzero(lengths >= _STRETCH_GAPS), 'stretch', 'stretches')}"
+        f" {counted(int((lengths >= _STRETCH_GAPS).sum()), 'stretch', 'stretches')}"
         f"{scene.main_scope(rows, waited)}. The median wait is {_median(waited)},"
         f" for work that runs {_median(rows['end'] - rows['start'])}.",
         "Launch fewer, larger kernels: replay a CUDA graph, fuse with torch.compile, or use a"
@@ -61,9 +61,10 @@ def launch_bound(scene: Scene) -> Finding | None:
 def _starved(scene: Scene) -> Column:
     """Which work followed a gap that only the cost of launching explains."""
     work, idle = scene.work, scene.idle_before
-    starved = (idle > _LAUNCH_GAP_NS[0]) & (idle < _LAUNCH_GAP_NS[1]) & (work["graph_id"] == 0)
+    shortest, longest = _LAUNCH_GAP_NS
+    starved: Column = (idle > shortest) & (idle < longest) & (work["graph_id"] == 0)
     if len(scene.calls):
-        calls = scene.launches(work)
+        calls = scene.work_launches
         starved &= (calls >= 0) & (work["start"] - scene.calls["end"][calls] < _UNQUEUED_NS)
         for stalls in (Intervals.of(scene.waits, scene.allocations), scene.loading):
             starved &= stalls.within(work["start"] - idle, work["start"]) == 0
@@ -111,13 +112,10 @@ def _copy_finding(scene: Scene, copies: Rows, fault: str, fix: str) -> Finding |
 
 def blocking_sync(scene: Scene) -> Finding | None:
     """Waits that drain the queue. Without one, the host would be ahead by as long as it waited."""
-    kernels = where(scene.work, scene.work["activity"] != COPY)
-    launched = np.sort(scene.calls_at(scene.launches(kernels))["start"])
     # Waits with no launch between them act as one. Those before or after all work cost nothing.
-    position = np.searchsorted(launched, scene.waits["start"])
-    between = (position > 0) & (position < len(launched))
-    waits = where(scene.waits, between)
-    stops, firsts = group(position[between])
+    position = scene.launches_before(scene.waits)
+    waits = where(scene.waits, position > 0)
+    stops, firsts = group(position[position > 0])
     if len(firsts) < _REPEATS:
         return None
     start, end = extents(stops, waits["start"], waits["end"], len(firsts))
@@ -135,7 +133,7 @@ def blocking_sync(scene: Scene) -> Finding | None:
 def allocation_in_loop(scene: Scene) -> Finding | None:
     """Allocations between kernels, which go to the driver and can wait for the GPU."""
     calls = scene.allocations
-    if len(np.unique(np.searchsorted(scene.work["start"], calls["start"]))) < _REPEATS:
+    if len(np.unique(scene.launches_before(calls))) < _REPEATS:
         return None
     return Finding(
         scene.idle.overlap(Intervals.of(calls)),
@@ -171,8 +169,6 @@ def small_grid(scene: Scene) -> Finding | None:
     small = (blocks > 0) & (2 * blocks < processors)
     small &= kernels["end"] - kernels["start"] >= _SMALL_GRID_NS
     small &= ~is_communication(scene.tables.strings)[column(kernels, "name_id")]
-    if not small.any():
-        return None
     reach = np.maximum.accumulate(kernels["end"])[:-1]
     overlaps = np.flatnonzero(kernels["start"][1:] < reach)
     later = take(kernels, overlaps + 1)
@@ -181,6 +177,8 @@ def small_grid(scene: Scene) -> Finding | None:
     kernels, blocks = where(kernels, small), blocks[small]
     alone = kernels["end"] - kernels["start"] - shared.within(kernels["start"], kernels["end"])
     unused = (alone * (1 - blocks / processors)).astype(np.int64)
+    if not unused.any():
+        return None
     names = column(kernels, "name_id")
     worst = sums(names, unused, len(scene.strings)).argmax()
     return Finding(

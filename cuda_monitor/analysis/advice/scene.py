@@ -75,6 +75,18 @@ class Scene:
             return np.full(len(rows), -1)
         return attribution.launch_calls(self.tables, rows)
 
+    @cached_property
+    def work_launches(self) -> Column:
+        """`launches` of all the work."""
+        return self.launches(self.work)
+
+    def launches_before(self, calls: Rows) -> Column:
+        """How many kernels were launched before each call, or 0 if none was launched after it."""
+        kernels = self.work_launches[self.work["activity"] != COPY]
+        launched = np.sort(self.calls_at(kernels)["start"])
+        position = np.searchsorted(launched, calls["start"])
+        return np.where(position < len(launched), position, 0)
+
     def calls_at(self, indices: Column) -> Rows:
         """The calls at these indices, without the -1s."""
         return take(self.calls, indices[indices >= 0])
@@ -139,14 +151,13 @@ class Scene:
         reads = is_any("memcpys", self.host_copies, "copy_kind", "dtoh") & ~self._large
         waits[self.launches(self.host_copies)[reads & (self._pageable | self._waited_for)]] = True
         waits[self._next_call[self._large & self._waited_for]] = False
-        launching = np.unique(self.calls_at(self.launches(self.work))["thread_id"])
+        launching = np.unique(self.calls_at(self.work_launches)["thread_id"])
         return where(self.calls, waits[:-1] & np.isin(self.calls["thread_id"], launching))
 
     @cached_property
     def allocations(self) -> Rows:
-        """Calls that allocate or free without a pool, after the first work and before the last."""
-        times, work = self.calls["start"], self.work["start"]
-        between = (times > work[0]) & (times < work[-1])
+        """Calls that allocate or free without a pool, between two launches."""
+        between = self.launches_before(self.calls) > 0
         return where(self.calls, self._calls_matching(_ALLOCATES)[:-1] & between)
 
     @cached_property

@@ -1,0 +1,80 @@
+import re
+
+import pytest
+
+import cuda_monitor as cm
+from tests.analysis.strategies import holds_for, ranges_around, small, times, traces
+from tests.synthetic import T0, Builder
+
+
+def attributed(trace):
+    return list(zip(trace.kernels.tolist(), trace.scopes(trace.kernels), strict=True))
+
+
+def assert_selects(trace, keeps, **conditions):
+    expected = [pair for pair, k in zip(attributed(trace), trace.kernels, strict=True) if keeps(k)]
+    part = trace.select(**conditions)
+    assert part.kernels.tolist() == [row for row, _ in expected]
+    if any(path for _, path in expected):
+        assert attributed(part) == expected
+
+
+@holds_for(traces(), times, small)
+def test_selected_kernels_keep_their_scopes(trace, time, number):
+    assert_selects(trace, lambda k: k.start >= T0 + time, start=T0 + time)
+    assert_selects(trace, lambda k: k.device_id == number, device=number)
+    assert_selects(
+        trace, lambda k: k.stream_id == number and trace.names(k) == "x", stream=number, name="x"
+    )
+    assert_selects(trace, lambda k: len(trace.names(k)) == 1, name=re.compile("^.$"))
+    if "a" in trace.names(trace.ranges):
+        assert_selects(trace, lambda k: "a" in map(trace.names, ranges_around(trace, k)), scope="a")
+
+
+@holds_for(traces(), times)
+def test_halves_concatenate_to_the_whole(trace, time):
+    whole = cm.concat([trace.select(end=T0 + time), trace.select(start=T0 + time)])
+    for kind in trace.kinds:
+        assert whole[kind].tolist() == trace[kind].tolist()
+    assert attributed(whole) == attributed(trace)
+
+
+@pytest.fixture
+def trace():
+    b = Builder()
+    b.scope("step", 0, 100)
+    b.scope("forward", 0, 50)
+    b.scope("layer", 10, 20)
+    b.kernel("gemm", 200, 210, launch=15)
+    b.call("cudaMalloc", 30, 40)
+    b.memcpy(210, 220, launch=60)
+    return b.trace()
+
+
+def test_a_scope_keeps_what_happened_inside_it(trace):
+    part = trace.select(scope="forward")
+    assert part.names(part.ranges).tolist() == ["forward", "layer"]
+    assert part.names(part.api_calls).tolist() == ["cudaLaunchKernel", "cudaMalloc"]
+    assert len(part.memcpys) == 0
+    assert part.select(start=T0 + 150).scopes(part.kernels).tolist() == ["step/forward/layer"]
+
+
+def test_a_name_drops_other_work_with_its_launches(trace):
+    part = trace.select(name="em")
+    assert (len(part.kernels), len(part.memcpys)) == (1, 0)
+    assert "cudaMemcpyAsync" not in part.names(part.api_calls)
+
+
+@pytest.mark.parametrize(
+    ("conditions", "message"),
+    [
+        ({"scope": "forwards"}, "Did you mean 'forward'"),
+        ({"start": 1.5}, "must be an integer"),
+        ({"end": 1000}, "since the Unix epoch"),
+        ({"start": T0 + 2, "end": T0 + 1}, "before start"),
+        ({"name": 3}, "text or a compiled pattern"),
+    ],
+)
+def test_mistakes_are_named(trace, conditions, message):
+    with pytest.raises(cm.Error, match=message):
+        trace.select(**conditions)
