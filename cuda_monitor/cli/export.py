@@ -1,0 +1,30 @@
+"""`cuda-monitor export`: convert a trace for another tool."""
+
+from __future__ import annotations
+
+import argparse
+
+from cuda_monitor import formats
+from cuda_monitor.cli.inputs import PATH_HELP, load_one
+from cuda_monitor.cli.terminal import progress, say
+from cuda_monitor.display.overview import headline
+from cuda_monitor.formats.exporting import SUFFIXES
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help=PATH_HELP)
+    add("output", metavar="OUT", help=f"the file to write: {', '.join(SUFFIXES)}")
+    add("--kind", default="kernels", help="the table to write as CSV (default: kernels)")
+    add("--rank", type=int, metavar="N", help="which rank of a job to export")
+    add("--overwrite", action="store_true", help="replace OUT if it exists")
+
+
+def execute(args: argparse.Namespace) -> int:
+    tables = load_one(args.path, args.rank)
+    with progress("Exporting") as advance:
+        formats.export(
+            tables, args.output, kind=args.kind, overwrite=args.overwrite, progress=advance
+        )
+    say(f"wrote {args.output} from a trace with {headline(tables)}")
+    return 0
