@@ -1,0 +1,34 @@
+"""Questions to the CUDA driver that neither load nor initialise it."""
+
+from __future__ import annotations
+
+import os
+
+
+def is_initialised() -> bool:
+    """Whether this process has initialised CUDA."""
+    return _ask("cuDeviceGetCount") > 0
+
+
+def has_context() -> bool:
+    """Whether some device's primary context is active. Cheap in a process without the driver."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            if b"/libcuda.so" not in maps.read():
+                return False
+    except OSError:
+        return False
+    devices = range(_ask("cuDeviceGetCount"))
+    return any(_ask("cuDevicePrimaryCtxGetState", device, outputs=2) for device in devices)
+
+
+def _ask(function: str, *args: int, outputs: int = 1) -> int:
+    """The last output of a call, or 0 if it fails."""
+    try:
+        import ctypes
+
+        values = [ctypes.c_int() for _ in range(outputs)]
+        call = getattr(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD), function)
+    except (AttributeError, ImportError, OSError):
+        return 0
+    return 0 if call(*args, *map(ctypes.byref, values)) else values[-1].value

@@ -1,0 +1,132 @@
+"""Records one process of a job that `cuda-monitor run` started. Nothing here may raise."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import cuda_monitor
+from cuda_monitor.cli.settings import Settings
+from cuda_monitor.cli.sink import Sink
+from cuda_monitor.cli.terminal import say
+from cuda_monitor.recording.monitor import Monitor
+
+if TYPE_CHECKING:
+    from cuda_monitor.live import Watch
+
+_STOP_TIMEOUT = 5.0
+"""How long a process that is leaving waits for its GPU work."""
+_PORTS_TO_TRY = 64
+
+_recorders: dict[int, _Recorder] = {}
+"""By process id: what a forked child inherits is not its own."""
+_exit = os._exit
+
+
+def start() -> None:
+    """Begin recording this process, or wait until another thread has."""
+    pid = os.getpid()
+    (_recorders.get(pid) or _recorders.setdefault(pid, _Recorder(Settings.inherited()))).start()
+
+
+def finish() -> None:
+    """Save what is left, and close the trace."""
+    if recorder := _recorders.get(os.getpid()):
+        recorder.finish()
+
+
+def _finish_and_exit(status: int) -> NoReturn:
+    try:
+        finish()
+    finally:
+        _exit(status)
+
+
+class _Recorder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.RLock()
+        self._started = False
+        self._over = threading.Event()
+        self._monitor: Monitor | Watch | None = None
+        self._sink: Sink | None = None
+        self._port_claim: socket.socket | None = None
+
+    def start(self) -> None:
+        with self._lock, self._reporting("is not recorded"):
+            if self._started:
+                return
+            self._started = True
+            os._exit = _finish_and_exit  # A forked child of multiprocessing leaves this way.
+            delay = self._settings.not_before - time.time()
+            if delay <= 0:
+                self._begin(late=False)
+            if delay > 0 or self._settings.duration:
+                threading.Thread(
+                    target=self._keep_time, args=[delay], name="cuda-monitor-run", daemon=True
+                ).start()
+
+    def finish(self) -> None:
+        with self._lock:
+            self._over.set()
+            monitor, self._monitor = self._monitor, None
+            if monitor is None:
+                return
+            with self._reporting("was not recorded to its end"):
+                monitor.stop(timeout=_STOP_TIMEOUT)
+            if self._sink is not None:
+                with self._reporting("could not close its trace"):
+                    self._sink.close()
+
+    def _keep_time(self, delay: float) -> None:
+        if delay > 0 and not self._over.wait(delay):
+            with self._lock, self._reporting("is not recorded"):
+                self._begin(late=True)
+        if self._settings.duration and not self._over.wait(self._settings.duration):
+            self.finish()
+
+    def _begin(self, *, late: bool) -> None:
+        if self._over.is_set():
+            return
+        settings = self._settings
+        options: dict[str, Any] = dict(settings.watch)
+        if settings.folder is not None:
+            self._sink = Sink(settings.folder, late=late)
+            options["on_batch"] = self._sink.write
+        if options.get("metrics_port"):
+            options["metrics_port"] = self._claim_port(options["metrics_port"])
+        if settings.watch:
+            self._monitor = watch = cuda_monitor.Watch(settings.preset, **options).start()
+            if watch.metrics_url:
+                say(f"process {os.getpid()} serves metrics at {watch.metrics_url}")
+        else:
+            self._monitor = Monitor(settings.preset, **options).start()
+        atexit.register(finish)  # After the monitor's own exit handler, so as to run before it.
+
+    def _claim_port(self, base: int) -> int:
+        """The first port from `base + LOCAL_RANK` that no other recorded process has taken."""
+        rank = os.environ.get("LOCAL_RANK", "")
+        first = base + (int(rank) if rank.isdecimal() else 0)
+        self._port_claim = socket.socket(socket.AF_UNIX)
+        for port in range(first, first + _PORTS_TO_TRY):
+            try:
+                # An abstract address is a host-wide lock that ends with its process.
+                self._port_claim.bind(f"\0cuda-monitor-port-{port}")
+            except OSError:
+                continue
+            return port
+        return first
+
+    @contextmanager
+    def _reporting(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if str(error) != self._settings.known_problem:
+                say(f"process {os.getpid()} {consequence}: {str(error) or repr(error)}")

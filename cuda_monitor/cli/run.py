@@ -1,0 +1,178 @@
+"""`cuda-monitor run`: record a program that knows nothing of us.
+
+The program runs in an ordinary interpreter of its own. `bootstrap` reaches it and its children
+through PYTHONPATH, and `recorder` works inside each.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import cuda_monitor
+from cuda_monitor._errors import Error, UsageError
+from cuda_monitor._support import import_optional
+from cuda_monitor.cli.arguments import count, non_negative, positive
+from cuda_monitor.cli.settings import Settings
+from cuda_monitor.cli.supervisor import Supervisor, end_like
+from cuda_monitor.cli.terminal import say
+
+_USAGE = """%(prog)s [options] script.py [args ...]
+       %(prog)s [options] -m module [args ...]
+       %(prog)s [options] -- launcher [args ...]"""
+_MAX_REPORTED_BYTES = 256 << 20
+"""A larger job is not loaded unasked: running out of memory would lose its exit code."""
+
+
+def _signal_number(name: str) -> int:
+    try:
+        return signal.Signals[f"SIG{name.upper().removeprefix('SIG')}"].value
+    except KeyError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a signal, such as USR1") from None
+
+
+_WATCH_OPTIONS: dict[str, tuple[Any, str, str]] = {
+    "metrics_port": (int, "PORT", "serve Prometheus metrics; further processes count upwards"),
+    "metrics_host": (str, "HOST", "the address to serve them on (default: loopback)"),
+    "dump_dir": (os.path.abspath, "DIR", "turn the flight recorder on, and dump it here"),
+    "keep_seconds": (positive, "S", "how much the flight recorder holds"),
+    "dump_signal": (_signal_number, "NAME", "dump on this signal, such as USR1"),
+    "slow_factor": (positive, "X", "dump when a scope takes this many times its usual time"),
+    "max_dumps": (count, "N", "the most dumps that a process keeps"),
+    "hang_timeout": (positive, "S", "report launched work that makes no progress for this long"),
+}
+
+
+def _option(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = _USAGE
+    add = parser.add_argument
+    add("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    add(
+        "--preset",
+        choices=["gpu", "default", "graph", "full"],
+        default="default",
+        help="what to record (default: default)",
+    )
+    add("-o", "--output", type=Path, metavar="DIR", help="the job folder (default: a new one here)")
+    add("--append", action="store_true", help="add to a job folder that is not empty")
+    add("--delay", type=non_negative, default=0.0, metavar="S", help="wait this long to record")
+    add("--duration", type=positive, metavar="S", help="record each process for this long")
+    add("--eager", action="store_true", help="record from each interpreter's start")
+    add("-q", "--quiet", action="store_true", help="print no report at the end")
+    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    group = parser.add_argument_group(
+        "always on", "With any of these, the whole trace is saved only if --output is given."
+    )
+    for name, (kind, metavar, purpose) in _WATCH_OPTIONS.items():
+        group.add_argument(_option(name), type=kind, metavar=metavar, help=purpose)
+
+
+def execute(args: argparse.Namespace) -> int:
+    command = _command(args.program, args.module)
+    environment = dict(os.environ)
+    with Supervisor() as supervisor:
+        watch = _watch_options(args)
+        folder = _job_folder(args, command) if args.output or not watch else None
+        problem = _why_no_recording()
+        if problem:
+            say(f"running without recording: {problem}")
+        settings = Settings(
+            preset=args.preset,
+            folder=None if folder is None else str(folder.absolute()),
+            not_before=time.time() + args.delay if args.delay else 0.0,
+            duration=args.duration,
+            eager=args.eager,
+            watch=watch,
+            known_problem=problem,
+        )
+        status = supervisor.run(command, environment | settings.environment())
+    if folder is not None:
+        try:
+            _conclude(folder, args, problem)
+        except (Exception, KeyboardInterrupt) as error:  # The exit code is the program's.
+            say(f"no report: {str(error) or type(error).__name__}")
+    return end_like(status)
+
+
+def _command(words: list[str], module: bool) -> list[str]:
+    launcher = words[:1] == ["--"]
+    words = words[1:] if launcher else words
+    if not words:
+        raise UsageError("Name what to run: script.py, -m module, or -- launcher.")
+    first = words[0]
+    if module:
+        return [sys.executable, "-m", *words]
+    if launcher and shutil.which(first):
+        return words
+    if first == "-" or (os.path.exists(first) and (first.endswith(".py") or not launcher)):
+        return [sys.executable, *words]
+    if shutil.which(first):
+        raise UsageError(f"{first} is a command, not a script here. Put -- before it.")
+    raise UsageError(f"There is no {'command' if launcher else 'script'} named {first}.")
+
+
+def _watch_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {name: value for name in _WATCH_OPTIONS if (value := getattr(args, name)) is not None}
+    if options:
+        try:
+            cuda_monitor.Watch(args.preset, **options)  # Refuses bad values before the job starts.
+        except UsageError as error:
+            keywords = rf"\b(?:{'|'.join(_WATCH_OPTIONS)})\b"
+            raise UsageError(re.sub(keywords, lambda m: _option(m[0]), str(error))) from error
+    if "metrics_port" in options:
+        import_optional("prometheus_client", "prometheus-client", "--metrics-port")
+    return options
+
+
+def _job_folder(args: argparse.Namespace, command: list[str]) -> Path:
+    """Where the traces go. The first process that has one creates it."""
+    folder: Path | None = args.output
+    if folder is None:
+        scripts = [word for word in command if word.endswith(".py")]
+        name = command[2] if args.module else Path((scripts or command)[0]).stem
+        label = re.sub(r"[^\w.-]", "_", name)[:60]
+        folder = Path(f"cuda-monitor-{label}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    if folder.is_dir() and any(folder.iterdir()) and not args.append:
+        raise UsageError(f"{folder} is not empty. Choose another --output, or add --append.")
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UsageError(
+            f"{existing} is not a folder that can be written. Choose another --output."
+        )
+    return folder
+
+
+def _why_no_recording() -> str:
+    from cuda_monitor.cupti import library
+
+    try:
+        library.load()
+    except Error as error:
+        return str(error)
+    return ""
+
+
+def _conclude(folder: Path, args: argparse.Namespace, problem: str) -> None:
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    if not size:
+        when = " while recording was on" if args.delay or args.duration else ""
+        say(f"nothing was recorded: {problem or f'no Python process was seen to use CUDA{when}.'}")
+        return
+    if not args.quiet and size <= _MAX_REPORTED_BYTES:
+        from cuda_monitor.cli import output, report
+
+        print(file=sys.stderr)
+        output.write_table(report.build(str(folder))[0], sys.stderr)
+    say(f"saved. For more: cuda-monitor report {shlex.quote(str(folder))}")

@@ -1,0 +1,45 @@
+"""What `cuda-monitor run` tells the processes of its job, through their environment."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cuda_monitor.cli import bootstrap
+from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import EAGER_VARIABLE
+
+_VARIABLE = "CUDA_MONITOR_RUN"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How each process records."""
+
+    preset: str
+    folder: str | None
+    """The job folder, or None to save no trace."""
+    not_before: float = 0.0
+    """When recording may begin, in seconds since the Unix epoch."""
+    duration: float | None = None
+    eager: bool = False
+    watch: dict[str, Any] = field(default_factory=dict)
+    """Options for `Watch`. Empty for a plain `Monitor`."""
+    known_problem: str = ""
+    """A reason for not recording that the user has been told already."""
+
+    def environment(self) -> dict[str, str]:
+        """The variables that make a Python process, and its children, record."""
+        paths = [str(Path(bootstrap.__file__).parent), os.environ.get("PYTHONPATH")]
+        return {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            _VARIABLE: json.dumps(asdict(self)),
+            EAGER_VARIABLE: "1" if self.eager else "",
+        }
+
+    @classmethod
+    def inherited(cls) -> Settings:
+        """The settings that this process was started with."""
+        return cls(**json.loads(os.environ[_VARIABLE]))

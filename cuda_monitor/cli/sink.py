@@ -1,0 +1,76 @@
+"""Writes a process's batches to its own trace in the job folder, if it ever uses CUDA.
+
+pyarrow is imported with this module rather than by the thread that writes: a child forked in the
+middle of that import would inherit its lock.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cuda_monitor._errors import Error
+from cuda_monitor.analysis.rank_profile import JOINED_LATE
+from cuda_monitor.cli.terminal import say
+from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.tables import Health, Info, Tables, schema
+
+if TYPE_CHECKING:
+    from cuda_monitor.trace import Trace
+
+_SIGNS_OF_USE = (*schema.GPU_TABLES, "incomplete_kernels", "api_calls")
+_MAX_HELD_BYTES = 16 << 20
+
+
+class Sink:
+    """Holds back batches that have only scopes, until one shows that CUDA is in use."""
+
+    def __init__(self, folder: str, *, late: bool) -> None:
+        self._folder = Path(folder)
+        self._health = Health(notes=(JOINED_LATE,) if late else ())
+        self._held: deque[Tables] = deque()
+        self._writer: TraceWriter | None = None
+        self._failed = False
+
+    def write(self, batch: Trace) -> None:
+        """Take one batch. After a failure, which is reported once, batches are thrown away."""
+        if self._failed:
+            return
+        tables = batch._tables
+        if self._writer is None and not any(len(tables[name]) for name in _SIGNS_OF_USE):
+            self._hold(tables)
+            return
+        try:
+            if self._writer is None:
+                self._writer = TraceWriter(self._new_path(tables.info))
+                tables = replace(tables, health=tables.health + self._health)
+            while self._held:
+                self._writer.write(self._held.popleft())
+            self._writer.write(tables)
+        except (Error, OSError) as error:
+            self._failed = True
+            say(f"process {os.getpid()} goes on without saving its trace: {error}")
+
+    def close(self) -> None:
+        """Close the trace, if there is one."""
+        if self._writer is not None:
+            self._writer.close()
+
+    def _hold(self, tables: Tables) -> None:
+        self._health += tables.health
+        if any(map(len, tables.arrays.values())):
+            self._held.append(replace(tables, health=Health()))
+        while sum(held.nbytes for held in self._held) > _MAX_HELD_BYTES:
+            self._health += Health(dropped=sum(map(len, self._held.popleft().arrays.values())))
+
+    def _new_path(self, info: Info) -> Path:
+        rank = "" if info.rank is None else f"rank{info.rank}-"
+        name = re.sub(r"[^\w.-]", "_", f"{rank}{info.host}-{info.pid}")
+        # A process keeps its id across `exec`, and containers repeat ids.
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        return next(self._folder / name for name in names if not (self._folder / name).exists())
