@@ -1,0 +1,10 @@
+from typing_extensions import disjoint_base
+
+from cuda_monitor.formats._encoder import Encoder
+from cuda_monitor.formats.timeline import Timeline
+
+@disjoint_base
+class ChromeEncoder(Encoder):
+    def __init__(
+        self, timeline: Timeline, texts: list[bytes], places: list[bytes], base: int
+    ) -> None: ...

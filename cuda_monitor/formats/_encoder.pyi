@@ -1,0 +1,13 @@
+from typing import Self
+
+from typing_extensions import disjoint_base
+
+from cuda_monitor.formats.timeline import Timeline
+
+@disjoint_base
+class Encoder:
+    @property
+    def done(self) -> int: ...
+    def __init__(self, timeline: Timeline) -> None: ...
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> memoryview: ...

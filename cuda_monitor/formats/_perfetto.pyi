@@ -1,0 +1,8 @@
+from typing_extensions import disjoint_base
+
+from cuda_monitor.formats._encoder import Encoder
+from cuda_monitor.formats.timeline import Timeline
+
+@disjoint_base
+class PerfettoEncoder(Encoder):
+    def __init__(self, timeline: Timeline, sequence: int) -> None: ...

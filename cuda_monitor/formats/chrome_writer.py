@@ -1,0 +1,109 @@
+"""Writing Chrome JSON in torch.profiler's conventions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from io import BufferedIOBase
+from typing import Any
+
+from cuda_monitor.formats._chrome import ChromeEncoder
+from cuda_monitor.formats.timeline import Timeline
+from cuda_monitor.tables import Device, Tables
+
+_DAY = 86_400 * 10**9
+_SPARE_IDS = 1 << 30
+"""Process and thread ids from here on are made up: the system's are smaller."""
+
+
+def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], object]) -> None:
+    """Write the trace's timeline."""
+    timeline = Timeline(tables)
+    # Counted from midnight, a time keeps its nanoseconds in a viewer that parses it as a float,
+    # and the ranks of a job agree.
+    base = (int(timeline.events["start"][0]) - 1) // _DAY * _DAY if len(timeline.events) else 0
+    host = tables.info.pid
+    if host is None or host in timeline.devices():
+        host = _SPARE_IDS
+    places = _places(timeline, host)
+    header = ",\n".join(f"{_json(key)}: {_json(value)}" for key, value in _header(tables, base))
+    titles = ",\n".join(map(_json, _titles(timeline, host, places, base)))
+    file.write(f'{{\n{header},\n"traceEvents": [\n{titles}'.encode())
+    encoder = ChromeEncoder(
+        timeline,
+        [_json(text).encode() for text in timeline.texts],
+        [f'"pid": {pid}, "tid": {tid}'.encode() for pid, tid in places],
+        base,
+    )
+    timeline.stream(encoder, file, progress)
+    file.write(b"\n]\n}\n")
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, default=int)
+
+
+def _places(timeline: Timeline, host: int) -> list[tuple[int, int]]:
+    """Each track's process and thread id. A device is a process, and its streams are threads."""
+    taken = {track.number for track in timeline.tracks}
+    spare = (tid for tid in range(_SPARE_IDS, 2 * _SPARE_IDS) if tid not in taken)
+    return [
+        (
+            host if track.device is None else track.device,
+            next(spare) if track.lane or (track.topic and track.unit is None) else track.number,
+        )
+        for track in timeline.tracks
+    ]
+
+
+def _header(tables: Tables, base: int) -> Iterator[tuple[str, Any]]:
+    info = tables.info
+    yield "schemaVersion", 1
+    yield "deviceProperties", [_properties(device) for device in info.devices]
+    if info.rank is not None:
+        yield "distributedInfo", {"rank": info.rank}
+    if info.host is not None:
+        yield "host_name", info.host
+    if info.cupti_version is not None:
+        yield "cupti_version", info.cupti_version
+    yield "displayTimeUnit", "ms"
+    yield "baseTimeNanoseconds", base
+    ours = {name: getattr(info, name) for name in ("pid", "start", "end", "finished")}
+    ours |= {"worker_threads": sorted(info.worker_threads), "health": asdict(tables.health)}
+    yield "cuda_monitor", ours
+
+
+def _properties(device: Device) -> dict[str, Any]:
+    major, _, minor = device.compute_capability.partition(".")
+    return {
+        "id": device.id,
+        "name": device.name,
+        "totalGlobalMem": device.memory_bytes,
+        "computeMajor": int(major or 0),
+        "computeMinor": int(minor or 0),
+        "numSms": device.multiprocessors,
+    }
+
+
+def _titles(
+    timeline: Timeline, host: int, places: list[tuple[int, int]], base: int
+) -> Iterator[dict[str, Any]]:
+    """The metadata events that name and order the processes and threads."""
+    time = (int(timeline.events["start"][0]) - base) // 1000 if len(timeline.events) else 0
+
+    def event(name: str, pid: int, tid: int, /, **arguments: object) -> dict[str, Any]:
+        return {"ph": "M", "name": name, "pid": pid, "tid": tid, "ts": time, "args": arguments}
+
+    for rank, (pid, title) in enumerate(
+        {host: timeline.host_title(), **timeline.devices()}.items()
+    ):
+        yield event("process_name", pid, 0, name=title)
+        yield event("process_labels", pid, 0, labels="CPU" if pid == host else f"GPU {pid}")
+        yield event("process_sort_index", pid, 0, sort_index=rank)
+    for rank, index in enumerate(timeline.track_order()):
+        track, (pid, tid) = timeline.tracks[index], places[index]
+        if track.unit is None:
+            true_id = {"thread_id": track.number} if tid != track.number else {}
+            yield event("thread_name", pid, tid, name=timeline.title(track), **true_id)
+            yield event("thread_sort_index", pid, tid, sort_index=rank)

@@ -1,0 +1,83 @@
+"""Creating files so that a failure leaves nothing half written and nothing lost."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from cuda_monitor._errors import UsageError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+TEMPORARY = ".unfinished-"
+"""Prefix of whatever is still being written. Readers of Parquet folders skip such names."""
+
+
+class ExistsError(UsageError, FileExistsError):
+    """Writing would replace something, and the caller did not ask for that."""
+
+
+def as_path(path: PathLike) -> Path:
+    """The path with `~` expanded."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise UsageError(f"Expected the path of a file or folder, not {path!r}.")
+    return Path(os.path.expanduser(path))
+
+
+def temporary(folder: Path) -> Path:
+    """An unused name in `folder`."""
+    return folder / f"{TEMPORARY}{os.urandom(6).hex()}"
+
+
+def already_exists(path: Path) -> ExistsError:
+    """The error for a target that only `overwrite=True` may replace."""
+    return ExistsError(
+        f"{path} already exists. Choose another path, or replace it with overwrite=True"
+        " (--overwrite on the command line)."
+    )
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[None]:
+    """Report a failure to create `path` as the caller's mistake."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+@contextmanager
+def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a temporary path, which takes the name `path` if the block succeeds."""
+    with creating(path):
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} exists and is not a plain file. Choose another path.")
+        if path.exists() and not overwrite:
+            raise already_exists(path)
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = temporary(target.parent)
+        draft.touch()
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_stream(path: Path, overwrite: bool) -> Iterator[io.BufferedIOBase]:
+    """Like `new_file`, but yield an open file, which compresses if `path` ends in `.gz`."""
+    with new_file(path, overwrite) as draft, draft.open("wb") as file:
+        if path.suffix.lower() == ".gz":
+            with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
+                yield compressed
+        else:
+            yield file

@@ -1,0 +1,106 @@
+"""Telling what a path holds, from names and first bytes alone."""
+
+from __future__ import annotations
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from cuda_monitor._errors import TraceFormatError
+from cuda_monitor.formats import files, manifest, sources
+
+GZIP_MAGIC = b"\x1f\x8b"
+
+_MAX_DEPTH = 4
+_TRACE_KEYS = re.compile(rb'"(traceEvents|ph|deviceProperties|distributedInfo)"\s*:')
+
+
+class MissingError(TraceFormatError, FileNotFoundError):
+    """There is nothing at the path."""
+
+
+def identify(path: files.PathLike) -> Literal["saved", "zip", "json", "folder"]:
+    """How to read `path`. A `"folder"` is not a trace itself, but may hold some."""
+    path = files.as_path(path)
+    try:
+        if path.is_dir():
+            return "saved" if _is_saved(path) else "folder"
+        if path.exists() and not path.is_file():
+            return "json"  # A pipe can be read only once.
+        with path.open("rb") as file:
+            return "zip" if file.read(2) == b"PK" else "json"
+    except FileNotFoundError:
+        raise MissingError(f"{path} does not exist.") from None
+    except OSError as error:
+        raise TraceFormatError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def find_traces(path: files.PathLike) -> list[Path]:
+    """`path` itself if it is a trace, or else the traces under it, with rank 2 before rank 10.
+
+    Beside saved traces, JSON files are taken to be exports of them, and are left out.
+    """
+    path = files.as_path(path)
+    if path.name == manifest.NAME and manifest.is_ours(path.parent):
+        return [path.parent]
+    if identify(path) != "folder":
+        return [path]
+    entries = sorted(_walk(path, _MAX_DEPTH), key=_natural_order)
+    found = [entry for entry in entries if entry.is_dir() or _is_zipped_trace(entry)]
+    found = found or [entry for entry in entries if _is_json_trace(entry)]
+    if not found:
+        raise TraceFormatError(
+            f"{path} holds no trace: it has no {manifest.NAME}, and no saved trace or"
+            " torch.profiler file inside it."
+        )
+    return found
+
+
+def _is_saved(folder: Path) -> bool:
+    """Whether `folder` is a saved trace, even one whose manifest is beyond recognition."""
+    return manifest.is_ours(folder) or (
+        (folder / manifest.NAME).is_file() and any(folder.glob("*/part-*-*.parquet"))
+    )
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    """The files and saved traces under `folder`."""
+    try:
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+    except OSError as error:
+        raise TraceFormatError(f"Cannot read {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if entry.is_file() or _is_saved(entry):
+            yield entry
+        elif entry.is_dir() and depth > 1:
+            yield from _walk(entry, depth - 1)
+
+
+def _natural_order(path: Path) -> list[str]:
+    return [re.sub(r"[0-9]+", lambda digits: digits[0].zfill(24), part) for part in path.parts]
+
+
+def _is_zipped_trace(file: Path) -> bool:
+    if file.suffix.lower() != ".zip":
+        return False
+    try:
+        with sources.ZipSource(file):
+            return True
+    except TraceFormatError as error:
+        # A damaged file is listed, so that loading names it and no rank goes missing unnoticed.
+        return error.__cause__ is not None
+
+
+def _is_json_trace(file: Path) -> bool:
+    if not file.name.lower().endswith((".json", ".json.gz")):
+        return False
+    try:
+        with file.open("rb") as raw:
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+            head = stream.read(1 << 18)
+    except (OSError, EOFError, zlib.error):
+        return True
+    return not head or _TRACE_KEYS.search(head.replace(b"\0", b"")) is not None

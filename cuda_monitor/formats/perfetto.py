@@ -1,0 +1,122 @@
+"""Writing Perfetto's protobuf format: the tracks and texts here, the events in `_perfetto`.
+
+The field numbers are those of Perfetto's trace.proto.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from io import BufferedIOBase
+
+import numpy as np
+
+from cuda_monitor.analysis.columns import Column
+from cuda_monitor.formats._perfetto import PerfettoEncoder
+from cuda_monitor.formats.timeline import Timeline
+from cuda_monitor.tables import Tables
+
+_FIELDS = {
+    "trace": {"packet": 1},
+    "packet": {"sequence_id": 10, "interned_data": 12, "sequence_flags": 13, "track": 60},
+    "interned": {"categories": 1, "names": 2, "argument_keys": 3, "argument_texts": 29},
+    "text": {"iid": 1, "text": 2},
+    "track": {
+        "uuid": 1,
+        "name": 2,
+        "process": 3,
+        "parent_uuid": 5,
+        "counter": 8,
+        "child_ordering": 11,
+        "rank": 12,
+    },
+    "process": {"pid": 1, "name": 6},
+    "counter": {"unit": 6},
+}
+_SEQUENCE = 1
+_INTERNED_DATA_CLEARED, _NEEDS_INTERNED_DATA = 1, 2
+_ORDER_BY_RANK = 3
+_TEXTS_IN_PACKET = 256
+
+
+def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], object]) -> None:
+    """Write the trace's timeline."""
+    timeline = Timeline(tables)
+    file.write(_packet(sequence_flags=_INTERNED_DATA_CLEARED))
+    file.writelines(_packet(track=track) for track in _tracks(timeline))
+    file.writelines(
+        _packet(sequence_flags=_NEEDS_INTERNED_DATA, interned_data=texts)
+        for texts in _interned_texts(timeline)
+    )
+    timeline.stream(PerfettoEncoder(timeline, _SEQUENCE), file, progress)
+
+
+def _tracks(timeline: Timeline) -> Iterator[bytes]:
+    titles: dict[int | None, str] = {None: timeline.host_title()}
+    titles |= timeline.devices().items()
+    parents = {device: len(timeline.tracks) + 1 + index for index, device in enumerate(titles)}
+    for device, title in titles.items():
+        process = None
+        if device is None and timeline.info.pid is not None:
+            process = _message("process", pid=timeline.info.pid, name=title)
+        yield _message(
+            "track",
+            uuid=parents[device],
+            name=title,
+            process=process,
+            child_ordering=None if process else _ORDER_BY_RANK,
+        )
+    for rank, index in enumerate(timeline.track_order()):
+        track = timeline.tracks[index]
+        yield _message(
+            "track",
+            uuid=index + 1,
+            parent_uuid=parents[track.device],
+            name=timeline.title(track),
+            rank=rank,
+            counter=None if track.unit is None else _message("counter", unit=track.unit),
+        )
+
+
+def _interned_texts(timeline: Timeline) -> Iterator[bytes]:
+    arguments = [argument for layer in timeline.layers for argument in layer.arguments]
+    uses: dict[str, Iterable[Column | int]] = {
+        "categories": (layer.category for layer in timeline.layers),
+        "names": (layer.name for layer in timeline.layers),
+        "argument_keys": (argument.key for argument in arguments),
+        "argument_texts": (argument.values for argument in arguments if argument.is_text),
+    }
+    for field, columns in uses.items():
+        used = np.zeros(len(timeline.texts), np.bool_)
+        for ids in columns:
+            used[ids] = True
+        indexes = np.flatnonzero(used).tolist()
+        for first in range(0, len(indexes), _TEXTS_IN_PACKET):
+            yield b"".join(
+                _message("interned", **{field: _message("text", iid=i + 1, text=timeline.texts[i])})
+                for i in indexes[first : first + _TEXTS_IN_PACKET]
+            )
+
+
+def _packet(**fields: int | bytes) -> bytes:
+    return _message("trace", packet=_message("packet", sequence_id=_SEQUENCE, **fields))
+
+
+def _message(kind: str, /, **fields: int | str | bytes | None) -> bytes:
+    pieces = []
+    for name, value in fields.items():
+        number = _FIELDS[kind][name]
+        if isinstance(value, str | bytes):
+            body = value.encode(errors="backslashreplace") if isinstance(value, str) else value
+            pieces += [_varint(number << 3 | 2), _varint(len(body)), body]
+        elif value is not None:
+            pieces += [_varint(number << 3), _varint(int(value))]
+    return b"".join(pieces)
+
+
+def _varint(value: int) -> bytes:
+    result = bytearray()
+    while value >= 0x80:
+        result.append(value & 0x7F | 0x80)
+        value >>= 7
+    result.append(value)
+    return bytes(result)

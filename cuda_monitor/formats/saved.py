@@ -1,0 +1,227 @@
+"""Reading saved traces."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cuda_monitor._errors import TraceFormatError
+from cuda_monitor._support import warn
+from cuda_monitor.formats import manifest, parts, sources
+from cuda_monitor.tables import Health, Rows, StringsBuilder, Tables, schema
+from cuda_monitor.tables.container import _not_in, in_time_order
+
+_DAMAGE = (
+    *sources.ZIP_ERRORS,
+    pa.ArrowException,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+)
+_TABLE_NAME = re.compile(r"\w+", re.ASCII)
+_HOST_TABLES = ("api_calls", "ranges", "task_runs")
+_ATTEMPTS = 3
+_MAX_GROUP_ROWS = 1 << 24
+
+
+class _Span(NamedTuple):
+    """The least and greatest of some values, each None if it is not known."""
+
+    low: int | None = None
+    high: int | None = None
+
+    def meets(self, other: _Span) -> bool:
+        pairs = ((self.low, other.high), (other.low, self.high))
+        return all(low is None or high is None or low <= high for low, high in pairs)
+
+
+class _Group(NamedTuple):
+    """What a part's footer says about one row group."""
+
+    number: int
+    rows: int
+    times: _Span
+    correlations: _Span
+
+
+@dataclass
+class _Part:
+    name: str
+    fields: dict[str, parts.Field]
+    groups: list[_Group]
+
+
+def read(
+    source: sources.Source, wanted: Collection[str] | None, start: int | None, end: int | None
+) -> Tables:
+    """The `wanted` tables. With times, row groups that `start` to `end` does not need are skipped."""
+    for _ in range(_ATTEMPTS):
+        reader = _Reader(source)
+        tables = reader.read(wanted, _Span(start, end))
+        if not reader.raced:
+            break
+    if reader.problems:
+        problems = " ".join(reader.problems[:3])
+        if reader.lost_rows and not any(len(rows) for rows in tables.arrays.values()):
+            raise TraceFormatError(f"No rows of {source.path} could be read. {problems}")
+        warn(f"{source.path} is not whole; see trace.health. {problems}")
+    return tables
+
+
+class _Reader:
+    """One pass over a trace. It reads around damage, and keeps a sentence on each."""
+
+    def __init__(self, source: sources.Source) -> None:
+        self._source = source
+        self._manifest = source.manifest()
+        self._strings = StringsBuilder()
+        self.problems: list[str] = []
+        self.lost_rows = 0
+        self.raced = False
+        """Whether a part vanished after it was listed, as when its writer merges it."""
+
+    def read(self, wanted: Collection[str] | None, window: _Span) -> Tables:
+        present = self._source.folders()
+        if manifest.STRINGS in present:
+            self._read_strings()
+        arrays: dict[str, Rows] = {}
+        context: dict[str, Rows] = {}
+        folders = dict.fromkeys([*self._manifest.rows, *sorted(present)])
+        # The host's rows come last, because the GPU's say how far back they are needed.
+        for folder in sorted(
+            folders, key=lambda f: _HOST_TABLES.index(f) if f in _HOST_TABLES else -1
+        ):
+            table = folder.removeprefix(manifest.CONTEXT)
+            if table.startswith("_") or not _TABLE_NAME.fullmatch(table):
+                continue
+            if wanted is not None and table.removeprefix(schema.INCOMPLETE) not in wanted:
+                continue
+            found = self._survey(folder)
+            if folder == "api_calls":
+                window = _back_to_launches(window, found, arrays)
+            timed = folder == table and not table.startswith(schema.INCOMPLETE)
+            if found:
+                rows = self._read_rows(table, found, window if timed else _Span())
+                (arrays if folder == table else context)[table] = rows
+        if context and manifest.STRINGS not in present:
+            # A stream keeps its last batch's context, much of which earlier batches brought.
+            context = {name: _not_in(rows, arrays.get(name)) for name, rows in context.items()}
+        health = self._manifest.health + Health(unknown=self.lost_rows, notes=tuple(self.problems))
+        return Tables(arrays, self._strings.build(), health, self._manifest.info, context)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            self.raced |= isinstance(error, FileNotFoundError)
+            reason = repr(str(error).strip().partition("\n")[0][:120] or type(error).__name__)
+            problem = f"{name} is damaged: {reason}."
+            if problem not in self.problems:
+                self.problems.append(problem)
+
+    def _open(self, name: str) -> pq.ParquetFile:
+        found = self._source.get(name)
+        file = pa.BufferReader(found) if isinstance(found, bytes) else pa.OSFile(os.fsencode(found))
+        return pq.ParquetFile(file, page_checksum_verification=True)
+
+    def _read_strings(self) -> None:
+        name = f"{manifest.STRINGS}/{parts.name(0, 0)}"
+        with self._reading(name):
+            self._strings.add_all(self._open(name).read(use_threads=False)["text"].to_pylist())
+
+    def _survey(self, folder: str) -> list[_Part]:
+        """The folder's readable parts, from their footers."""
+        found, known_problems, batch = [], len(self.problems), 0
+        for file_name in parts.current(self._source.files(folder)):
+            first, last = parts.batches(file_name) or (0, 0)
+            if first > batch:
+                self.problems.append(f"{folder}/{parts.name(batch, first - 1)} is missing.")
+            batch, name = last + 1, f"{folder}/{file_name}"
+            with self._reading(name):
+                file = self._open(name)
+                groups = [_group(file.metadata, n) for n in range(file.num_row_groups)]
+                found.append(_Part(name, parts.fields(file.schema_arrow), groups))
+        rows = sum(group.rows for part in found for group in part.groups)
+        if (missing := self._manifest.rows.get(folder, 0) - rows) > 0:
+            self.lost_rows += missing
+            if len(self.problems) == known_problems:
+                self.problems.append(f"The last {missing:,} rows of {folder} are missing.")
+        return found
+
+    def _read_rows(self, table: str, found: list[_Part], window: _Span) -> Rows:
+        needed = [[group for group in part.groups if group.times.meets(window)] for part in found]
+        # With one group at least, a window on the wrong clock is noticed when rows are selected.
+        needed[0] = needed[0] if any(needed) else found[0].groups[:1]
+        dtype = _dtype(table, found)
+        rows = np.zeros(sum(group.rows for groups in needed for group in groups), dtype)
+        filled = 0
+        for part, groups in zip(found, needed, strict=True):
+            file = None
+            for group in groups:
+                with self._reading(part.name):
+                    file = file or self._open(part.name)
+                    self._fill(rows[filled : filled + group.rows], file, part, group)
+                    filled += group.rows
+        self.lost_rows += len(rows) - filled
+        return (
+            rows[:filled] if table.startswith(schema.INCOMPLETE) else in_time_order(rows[:filled])
+        )
+
+    def _fill(self, rows: Rows, file: pq.ParquetFile, part: _Part, group: _Group) -> None:
+        stored = file.read_row_group(group.number, use_threads=False)
+        for name in rows.dtype.names or ():
+            field, first = part.fields[name], 0
+            for chunk in stored[field.column].chunks:
+                rows[name][first : first + len(chunk)] = field.decode(chunk, self._strings)
+                first += len(chunk)
+            if first != len(rows):
+                raise ValueError(f"column {field.column} has {first} of {len(rows)} rows")
+
+
+def _group(footer: pq.FileMetaData, number: int) -> _Group:
+    group = footer.row_group(number)
+    spans = {}
+    for column in map(group.column, range(group.num_columns)):
+        if column.is_stats_set and column.statistics.has_min_max:
+            spans[column.path_in_schema] = _Span(column.statistics.min, column.statistics.max)
+    times = spans.get("timestamp", _Span())
+    if "start" in spans:
+        times = _Span(spans["start"].low, spans.get("end", spans["start"]).high)
+    if not 0 <= group.num_rows <= _MAX_GROUP_ROWS:
+        raise ValueError(f"a row group claims {group.num_rows} rows")
+    return _Group(number, group.num_rows, times, spans.get("correlation_id", _Span()))
+
+
+def _dtype(table: str, found: list[_Part]) -> np.dtype[Any]:
+    """The fields that all the parts have: as the schema lays them out, if it knows them all."""
+    fields = {
+        name: field.dtype
+        for name, field in found[0].fields.items()
+        if all(name in part.fields for part in found)
+    }
+    known = schema.columns(table)
+    if all(name in known and known[name].format == dtype for name, dtype in fields.items()):
+        return schema.dtype(table, fields)
+    return np.dtype(list(fields.items()), align=True)
+
+
+def _back_to_launches(window: _Span, calls: list[_Part], arrays: dict[str, Rows]) -> _Span:
+    """The window, begun early enough to hold the calls that launched the GPU work read so far."""
+    if (low := window.low) is None:
+        return window
+    for rows in (arrays[table] for table in schema.GPU_TABLES if table in arrays):
+        if len(rows) and "correlation_id" in (rows.dtype.names or ()):
+            ids = _Span(int(rows["correlation_id"].min()), int(rows["correlation_id"].max()))
+            groups = [g for part in calls for g in part.groups if g.correlations.meets(ids)]
+            low = min([low, *(group.times.low or 0 for group in groups)])
+    return _Span(low, window.high)

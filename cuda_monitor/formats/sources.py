@@ -1,0 +1,116 @@
+"""The files of a saved trace, whether they are in a folder or in a zip."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from pathlib import Path
+from typing import Self
+
+from cuda_monitor._errors import TraceFormatError
+from cuda_monitor.formats import manifest
+from cuda_monitor.formats.manifest import Manifest
+
+ZIP_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
+"""What `zipfile` raises for damage, encryption or an unknown compression."""
+
+_MAX_EXPANSION = 100
+_FREE_BYTES = 64 << 20
+
+
+class Source(ABC):
+    """Gives a trace's files by their names inside it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The names of the trace's folders."""
+
+    @abstractmethod
+    def files(self, folder: str) -> list[str]:
+        """The names of the files in one folder."""
+
+    @abstractmethod
+    def get(self, name: str) -> Path | bytes:
+        """Where a file is, or else its content."""
+
+    def manifest(self) -> Manifest:
+        """The parsed manifest."""
+        try:
+            found = self.get(manifest.NAME)
+            data = found if isinstance(found, bytes) else found.read_bytes()
+        except ZIP_ERRORS as error:
+            raise TraceFormatError(
+                f"Cannot read the {manifest.NAME} of {self.path}: {error}"
+            ) from error
+        return Manifest.decode(data, self.path)
+
+
+class FolderSource(Source):
+    """A trace in a folder, which a process may still be writing."""
+
+    def folders(self) -> list[str]:
+        return [entry.name for entry in self.path.iterdir() if entry.is_dir()]
+
+    def files(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.path / folder)
+        except OSError:
+            return []
+
+    def get(self, name: str) -> Path:
+        return self.path / name
+
+
+class ZipSource(Source):
+    """A trace at the top of a zip, or in a folder inside it. Nothing is extracted."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            self._zip = zipfile.ZipFile(path)
+        except ZIP_ERRORS as error:
+            raise TraceFormatError(
+                f"{path} is a truncated or damaged zip ({error}). Copy it again."
+            ) from error
+        # Some archivers on Windows separate folders with backslashes.
+        members = {member.filename.replace("\\", "/"): member for member in self._zip.infolist()}
+        roots = [n for n in members if n.rpartition("/")[2] == manifest.NAME]
+        if len(roots) != 1:
+            self._zip.close()
+            found = f"{len(roots)} traces" if roots else "no saved trace"
+            raise TraceFormatError(f"{path} holds {found}. Unzip it, and load what is inside.")
+        root = roots[0].removesuffix(manifest.NAME)
+        self._members = {n.removeprefix(root): m for n, m in members.items() if n.startswith(root)}
+        self._folders: dict[str, list[str]] = defaultdict(list)
+        for name in self._members:
+            if name.count("/") == 1:
+                folder, file = name.split("/")
+                self._folders[folder].append(file)
+
+    def __exit__(self, *exception: object) -> None:
+        self._zip.close()
+
+    def folders(self) -> list[str]:
+        return list(self._folders)
+
+    def files(self, folder: str) -> list[str]:
+        return self._folders.get(folder, [])
+
+    def get(self, name: str) -> bytes:
+        member = self._members[name]
+        if member.file_size > max(_FREE_BYTES, _MAX_EXPANSION * member.compress_size):
+            raise ValueError(f"it expands more than {_MAX_EXPANSION} times")
+        with self._zip.open(member) as file:
+            return file.read(member.file_size)

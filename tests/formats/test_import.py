@@ -1,0 +1,249 @@
+"""Reading torch.profiler's Chrome JSON."""
+
+import gzip
+import json
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import cuda_monitor as cm
+from cuda_monitor import formats
+from cuda_monitor.analysis.attribution import scope_paths
+from cuda_monitor.analysis.columns import labels
+from cuda_monitor.analysis.utilization import utilization
+from cuda_monitor.formats import json_source
+from cuda_monitor.tables import Device
+from tests.formats.samples import assert_same, names, real_trace
+
+EPOCH_US = 1_700_000_000_000_000
+REAL = "alexnet cpu_only gpt2_train minimal multi_stream nccl_rank0 nccl_rank1 ns_resolution"
+
+
+def event(cat, name, ts, dur, pid=50, tid=50, **args):
+    return {"ph": "X", "cat": cat, "name": name, "pid": pid, "tid": tid, "ts": ts, "dur": dur} | (
+        {"args": args} if args else {}
+    )
+
+
+def kernel(ts, dur, name="k", **args):
+    return event("kernel", name, ts, dur, pid=0, tid=7, **args)
+
+
+def thread_name(tid, name):
+    return {"ph": "M", "name": "thread_name", "pid": 50, "tid": tid, "args": {"name": name}}
+
+
+DOCUMENT = {
+    "deviceProperties": [
+        {"id": 1, "name": "G", "numSms": 8, "totalGlobalMem": 9, "computeMajor": 9},
+    ],
+    "distributedInfo": {"rank": 5, "backend": "nccl"},
+    "traceEvents": [
+        event("user_annotation", "step é", 10, 90, source=7),
+        event("cpu_op", "aten::mm", 11, 5, grid="grid(8,)", stream=None),
+        event("cpu_op", "autograd::engine::evaluate_function: Mm", 20, 9, tid=51),
+        event("cuda_driver", "cuMemcpyHtoD_v2_ptds", 12, 1, correlation=3, cbid=276),
+        event("cuda_runtime", "cudaLaunchKernel", 21.5, 1.25, tid=51, correlation=4),
+        event("gpu_memcpy", "Memcpy HtoD (Pageable -> Device)", 14, 2, 1, 7, bytes=64),
+        event("gpu_user_annotation", "step é", 14, 30, 1, 7),
+        kernel(30.001, 2.002, device=1, stream=9, correlation=4, grid=[4, 2, 1], block=[32, 1, 1]),
+        event("cuda_sync", "Context Sync", 40, 1, 1, -1, stream=-1, correlation=5),
+        event("overhead", "Buffer Flush", 41, 1, -1, 0),
+        event("Trace", "PyTorch Profiler (0)", 0, 200, "Spans", "PyTorch Profiler"),
+        thread_name(50, "thread 50 (pt_main_thread)"),
+        thread_name(52, "thread 52 (pt_autograd_1)"),
+        thread_name(52, "thread 52 (python)"),
+        thread_name(7, "stream 7 "),
+    ],
+    "baseTimeNanoseconds": 1000 * EPOCH_US + 1,
+}
+TEXT = json.dumps(DOCUMENT, ensure_ascii=False)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **options):
+        content = content if isinstance(content, str | bytes) else json.dumps(content)
+        path = tmp_path / "trace.json"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return formats.load(path, **options)
+
+    return load
+
+
+@pytest.mark.parametrize("name", [f"{name}.json.gz" for name in REAL.split()])
+def test_real_traces_give_their_known_totals(name):
+    tables = formats.load(real_trace(name))
+    found = {table: len(tables[table]) for table in ("kernels", "memcpys", "memsets")}
+    found["kernel_ns"] = (tables["kernels"]["end"] - tables["kernels"]["start"]).sum()
+    found["busy_ns"] = utilization(tables)["busy_ns"].sum()
+    assert found == json.loads(real_trace("expected.json").read_text())[name]
+    assert tables.health.ok
+
+
+def test_a_real_backward_pass_is_inside_its_step():
+    tables = formats.load(real_trace("gpt2_train.json.gz"))
+    assert tables["kernels"]["start"][0] == 1790857026000000000 + 7338796709835949
+    assert {path.split("/")[0] for path in scope_paths(tables, tables["kernels"])} == {"step"}
+    assert tables.info.thread_names == {667: "python3", 716: "pt_autograd_0"}
+
+
+def test_events_become_rows(load):
+    tables = load(TEXT)
+    (row,) = tables["kernels"]
+    assert (row["start"] - 1000 * EPOCH_US, row["end"] - row["start"]) == (30_002, 2002)
+    columns = ["device_id", "stream_id", "grid_x", "grid_y", "block_x"]
+    assert row[columns].tolist() == (1, 9, 4, 2, 32)
+    assert scope_paths(tables, tables["kernels"]).tolist() == ["step é"]
+    assert names(tables, "api_calls") == ["cuMemcpyHtoD", "cudaLaunchKernel"]
+    assert tables["memcpys"][["device_id", "stream_id", "bytes"]].tolist() == [(1, 7, 64)]
+    for table, column, expected in [
+        ("api_calls", "kind", ["driver", "runtime"]),
+        ("memcpys", "copy_kind", ["htod"]),
+        ("memcpys", "src_kind", ["pageable"]),
+        ("memcpys", "dst_kind", ["device"]),
+        ("synchronization", "type", ["context_synchronize"]),
+        ("overhead", "overhead_kind", ["cupti_buffer_flush"]),
+    ]:
+        assert labels(table, tables[table], column) == expected
+    info = tables.info
+    assert (info.records, info.rank, info.pid) == ("imported", 5, 50)
+    assert info.devices == (Device(1, "G", 8, 9, "9.0"),)
+    assert info.worker_threads == {51, 52}
+    assert info.thread_names == {50: "pt_main_thread", 52: "pt_autograd_1"}
+
+
+def test_kinds_times_and_the_header_alone(load, tmp_path):
+    assert load(TEXT, kinds="kernels").arrays.keys() == {"kernels"}
+    late = load(TEXT, start=1000 * (EPOCH_US + 25))
+    assert (len(late["kernels"]), len(late["memcpys"])) == (1, 0)
+    assert formats.read_info(tmp_path / "trace.json").rank == 5
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        gzip.compress(TEXT.encode()),
+        TEXT.encode("utf-8-sig"),
+        gzip.compress(TEXT.encode("utf-8-sig")),
+        TEXT.encode("utf-16"),
+        "\n" + json.dumps(DOCUMENT, indent="\t", sort_keys=True).replace("\n", "\r\n"),
+        TEXT.replace("30.001", "3.0001E+1").replace("2.002", "2.0019999999999998"),
+        TEXT.replace('"bytes": 64', '"bytes": 64.0, "memory bandwidth (GB/s)": inf'),
+    ],
+    ids=["gzip", "bom", "gzip-bom", "utf-16", "reformatted", "floats", "inf"],
+)
+def test_resavings_load_the_same(load, content):
+    assert_same(load(content), load(TEXT))
+
+
+def test_a_bare_array_in_the_old_categories(load):
+    tables = load(
+        [
+            event("Operator", "forward", EPOCH_US, 50, "50", "50"),
+            event("Operator", "aten::mm", EPOCH_US + 1, 9, "50", "50"),
+            event("Operator", "MmBackward0", EPOCH_US + 1, 9, "50", "50"),
+            event("Runtime", "cudaLaunchKernel", EPOCH_US + 2, 3, 50, "50", correlation=8),
+            event("Kernel", "k", EPOCH_US + 9, 4, 2, "stream 13", correlation=8),
+            event("Memcpy", "Memcpy DtoH (Device -> Pinned)", EPOCH_US, 1, 2, "stream 13"),
+            event("Memset", "Memset (Device)", EPOCH_US, 1, 2, "stream 13", bytes=4),
+        ]
+    )
+    assert tables["kernels"][["device_id", "stream_id"]].tolist() == [(2, 13)]
+    assert scope_paths(tables, tables["kernels"]).tolist() == ["forward"]
+    assert labels("memcpys", tables["memcpys"], "dst_kind") == ["pinned"]
+    assert labels("api_calls", tables["api_calls"], "kind") == ["runtime"]
+    assert tables["memsets"]["bytes"].tolist() == [4]
+
+
+quickly = settings(
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+
+
+@quickly
+@given(start=st.integers(1, 2**62), duration=st.integers(0, 2**60))
+def test_nanoseconds_are_exact(load, start, duration):
+    ts, dur = (Decimal(value).scaleb(-3) for value in (start, duration))
+    (row,) = load(f'[{{"ph": "X", "cat": "kernel", "ts": {ts}, "dur": {dur}}}]')["kernels"]
+    assert (row["start"], row["end"]) == (start, start + duration)
+
+
+@pytest.mark.parametrize("first", [0, -250.5])
+def test_a_clock_that_starts_at_or_before_zero_loses_nothing(load, first):
+    tables = load([kernel(first, 10), kernel(first + 250.5, 5)])
+    rows = tables["kernels"]
+    assert (np.diff(rows["start"]), *(rows["end"] - rows["start"])) == (250_500, 10_000, 5000)
+    assert tables.health.ok
+
+
+def test_records_without_times_are_counted_and_do_not_move_the_origin(load):
+    broken = [kernel(0, 0), kernel(0, 7), kernel(EPOCH_US, -EPOCH_US), kernel(EPOCH_US, None)]
+    tables = load([*broken, kernel(None, 1), kernel(EPOCH_US + 5, 1)])
+    assert (tables.health.incomplete, len(tables["kernels"])) == (5, 1)
+    assert tables.info.start == tables["kernels"]["start"][0] == 1000 * (EPOCH_US + 5)
+
+
+def test_names_that_were_written_without_escaping(load):
+    text = json.dumps([kernel(1, 1, "NAME"), kernel(2, 1, 'a "b" nan 😀 \udc80')]).encode()
+    tables = load(text.replace(b"NAME", b"\xff C:\\dir\n"))
+    assert names(tables) == ["\\xff C:\\dir\n", 'a "b" nan 😀 \\udc80']
+
+
+def test_another_tools_trace_is_not_an_empty_success(load):
+    with pytest.raises(cm.TraceFormatError, match="another tool"):
+        load([event("v8", "parse", 1, 1)])
+    assert load([event("cpu_op", "aten::mm", 1, 1)]).health.ok
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "it is empty"),
+        ("name,start\n", "does not begin as JSON"),
+        ('{"name": "my-package"}', 'no "traceEvents"'),
+        ('{"traceEvents": []}', "no trace events"),
+        ('[{"a": 1}]', "no trace events"),
+        ("[1, 2]", r"Expected `object`, got `int`"),
+        ('{"traceEvents": [{"ph": "X"} {}]}', "malformed"),
+        (TEXT[:-30], "truncated"),
+        (TEXT[: TEXT.index("step") + 2], "truncated"),
+        (gzip.compress(TEXT.encode())[:-30], "truncated"),
+        (gzip.compress(TEXT.encode())[:-8] + bytes(8), "damaged gzip"),
+        ('[{"args": ' + "[" * 10**6, "nested 1,000,002 levels"),
+        ('[{"ph": "X", "cat": "kernel", "ts": 1e999999, "dur": 1}]', "out of range"),
+        ([kernel(10**17, 1)], "out of range"),
+        ({"baseTimeNanoseconds": 2**63, "traceEvents": [kernel(1, 1)]}, "out of range"),
+        ([kernel(77, 1, stream="seven")], "stream.*at ts 77"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_files_are_refused_with_the_cause(load, content, cause):
+    with pytest.raises(cm.TraceFormatError, match=cause):
+        load(content)
+
+
+def test_a_file_that_expands_too_far_is_refused(load, monkeypatch):
+    monkeypatch.setattr(json_source, "FREE_BYTES", 1 << 20)
+    with pytest.raises(cm.TraceFormatError, match="expands past the limit"):
+        load(gzip.compress(b"[" + b" " * (5 << 20)))
+
+
+@quickly
+@given(at=st.integers(0, len(TEXT) - 1), junk=st.sampled_from([*b'"\\{]-e9\xff,']))
+def test_a_changed_byte_gives_a_trace_or_a_clear_error(load, at, junk):
+    content = bytearray(TEXT.encode())
+    content[at] = junk
+    try:
+        tables = load(bytes(content))
+    except cm.TraceFormatError as error:
+        assert "trace.json" in str(error)
+    else:
+        assert len(tables["kernels"]) + len(tables["memcpys"]) >= 1
