@@ -1,0 +1,77 @@
+"""Offering a watch's metrics: in a registry, and over HTTP."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from socket import socket
+from typing import TYPE_CHECKING, NamedTuple
+
+from cuda_monitor._errors import UsageError
+from cuda_monitor._support import import_optional, warn
+from cuda_monitor.live.statistics import Statistics
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+
+class Vitals(NamedTuple):
+    """The state of the monitor itself."""
+
+    memory: Mapping[str, int]
+    stalled_seconds: float
+    hangs: int
+    dumps: Mapping[str, int]
+
+
+@contextmanager
+def publish(
+    statistics: Statistics,
+    vitals: Callable[[], Vitals | None],
+    registry: CollectorRegistry | None,
+    host: str,
+    port: int | None,
+) -> Iterator[str | None]:
+    """Join `registry` or a new one, and serve it on `port` if there is one. Gives the URL."""
+    client = import_optional("prometheus_client", "prometheus-client", "Offering metrics")
+    from cuda_monitor.live.metrics import WatchCollector
+
+    if registry is None:
+        registry = client.CollectorRegistry()
+    elif not isinstance(registry, client.CollectorRegistry):
+        raise UsageError(f"registry must be a prometheus_client registry, not {registry!r}.")
+    collector = WatchCollector(statistics, vitals)
+    try:
+        registry.register(collector)
+    except ValueError as error:
+        raise UsageError("Another watch is in this registry: stop it first.") from error
+    with ExitStack() as cleanup:
+        cleanup.callback(registry.unregister, collector)
+        yield None if port is None else _serve(registry, host, port, cleanup)
+
+
+def _serve(registry: CollectorRegistry, host: str, port: int, cleanup: ExitStack) -> str | None:
+    from prometheus_client import start_http_server
+
+    try:
+        server, thread = start_http_server(port, host, registry)
+    except OSError as error:
+        warn(f"Metrics cannot be served on port {port} of {host}, and the program goes on: {error}")
+        return None
+    thread.name = "cuda-monitor-metrics"
+    _listening.add(server.socket)
+    cleanup.callback(server.server_close)
+    cleanup.callback(server.shutdown)
+    return f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
+
+
+def _after_fork() -> None:
+    """A child that kept a listening socket would hold the port, and answer no one."""
+    for listening in _listening:
+        listening.close()
+
+
+_listening: weakref.WeakSet[socket] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,107 @@
+"""The text of a hang report."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from cuda_monitor.analysis.attribution import can_attribute, scope_paths
+from cuda_monitor.display.cells import duration, printable, short_name
+from cuda_monitor.live.ring import as_trace
+from cuda_monitor.tables import Rows, Tables, schema
+
+_STREAMS_SHOWN = 32
+_ROWS_SHOWN = 4
+_UNNAMED = {"memcpys": "a copy", "memsets": "a memset", "graph_trace": "a graph replay"}
+_WORK = np.dtype([(name, "i8") for name in ("device_id", "stream_id", "correlation_id", "row")])
+
+
+def hang_report(
+    seconds: float,
+    batches: Sequence[Tables],
+    flushed: Sequence[Tables],
+    open_scopes: Iterable[tuple[int, str, int]],
+) -> str:
+    """Say what is unfinished in `flushed`, those of the `batches` that a forced flush gave."""
+    whole = as_trace(list(batches))
+    rank = "" if whole.info.rank is None else f" (rank {whole.info.rank})"
+    lines = [
+        f"The GPU work of process {os.getpid()}{rank} has made no progress for {seconds:.1f} s.",
+        *_unfinished_work(whole, flushed),
+        python_stacks(open_scopes),
+    ]
+    return "\n".join(lines)
+
+
+def python_stacks(open_scopes: Iterable[tuple[int, str, int]]) -> str:
+    """The open scopes and the stack of each thread but the monitor's own."""
+    scopes = sorted(open_scopes, key=lambda scope: scope[2])
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    lines = []
+    for ident, frame in reversed(sys._current_frames().items()):
+        thread = threads.get(ident)
+        name, native_id = (thread.name, thread.native_id) if thread else ("native", None)
+        if name.startswith("cuda-monitor"):
+            continue
+        lines.append(f"Thread {name}{f' ({native_id})' if native_id else ''}:")
+        lines += [
+            f"  in the scope '{scope}' for {duration(time.time_ns() - start)}"
+            for thread_id, scope, start in scopes
+            if thread_id == native_id
+        ]
+        lines += "".join(traceback.format_stack(frame)).splitlines()
+    return "\n".join(map(printable, lines))
+
+
+def _unfinished_work(whole: Tables, flushed: Sequence[Tables]) -> Iterator[str]:
+    tables = {name: _flushed_rows(whole, flushed, name) for name in schema.GPU_TABLES}
+    owners = np.repeat(list(tables), [len(rows) for rows in tables.values()])
+    work = np.concatenate([_places(rows) for rows in tables.values()])
+    if not len(work):
+        yield "CUPTI named no unfinished work: a stream may be waiting for an event or the host."
+        return
+    order = np.argsort(work, order=list(_WORK.names or ()))
+    _, firsts = np.unique(work[order][["device_id", "stream_id"]], return_index=True)
+    streams = np.split(order, firsts[1:])
+    for queue in streams[:_STREAMS_SHOWN]:
+        device, stream, *_ = work[queue[0]]
+        yield f"Unfinished on device {device}, stream {stream}, oldest first:"
+        for index in queue[:_ROWS_SHOWN]:
+            table, row = owners[index], work["row"][index]
+            yield "  " + _describe(whole, table, tables[table][row : row + 1])
+        if len(queue) > _ROWS_SHOWN:
+            yield f"  and {len(queue) - _ROWS_SHOWN:,} more"
+    if len(streams) > _STREAMS_SHOWN:
+        yield f"And on {len(streams) - _STREAMS_SHOWN:,} more streams."
+
+
+def _flushed_rows(whole: Tables, flushed: Sequence[Tables], table: str) -> Rows:
+    """A table's unfinished rows, less those of earlier hangs."""
+    rows = whole[schema.INCOMPLETE + table]
+    launches = [_places(batch[schema.INCOMPLETE + table])["correlation_id"] for batch in flushed]
+    return rows[np.isin(_places(rows)["correlation_id"], np.concatenate([[], *launches]))]
+
+
+def _places(rows: Rows) -> Rows:
+    places = np.zeros(len(rows), _WORK)
+    for name in set(_WORK.names or ()) & set(rows.dtype.names or ()):
+        places[name] = rows[name]
+    places["row"] = np.arange(len(rows))
+    return places
+
+
+def _describe(whole: Tables, table: str, row: Rows) -> str:
+    columns = row.dtype.names or ()
+    text = _UNNAMED.get(table, "a kernel")
+    if table == "kernels" and "name_id" in columns:
+        text = short_name(whole.strings[row["name_id"][0]], 200)
+    if "correlation_id" in columns and can_attribute(whole):
+        scope = scope_paths(whole, row)[0]
+        text += f", launched in the scope '{scope}'" if scope else ""
+    return printable(text)

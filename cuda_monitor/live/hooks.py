@@ -1,0 +1,44 @@
+"""Seeing unhandled exceptions without getting in their way."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+
+
+class ExceptionHooks:
+    """Shows each unhandled exception to the hook that was there, and then to `callback`.
+
+    `callback` also learns whether the exception ends the program, or only a thread.
+    """
+
+    def __init__(self, callback: Callable[[BaseException | None, bool], None]) -> None:
+        self._callback: Callable[[BaseException | None, bool], None] | None = callback
+        self._previous_main, sys.excepthook = sys.excepthook, self._in_main
+        self._previous_thread, threading.excepthook = threading.excepthook, self._in_thread
+
+    def close(self) -> None:
+        """Put the previous hooks back. Under a hook that was set later, only pass things on."""
+        self._callback = None
+        if sys.excepthook == self._in_main:
+            sys.excepthook = self._previous_main
+        if threading.excepthook == self._in_thread:
+            threading.excepthook = self._previous_thread
+
+    def _in_main(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self._previous_main(kind, error, traceback)
+        finally:
+            if callback := self._callback:
+                callback(error, True)
+
+    def _in_thread(self, arguments: threading.ExceptHookArgs) -> None:
+        try:
+            self._previous_thread(arguments)
+        finally:
+            if callback := self._callback:
+                callback(arguments.exc_value, False)

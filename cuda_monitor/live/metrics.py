@@ -1,0 +1,145 @@
+"""The statistics as Prometheus metrics. Importing this needs prometheus-client."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from cuda_monitor.live.statistics import QUANTILES, Snapshot, Statistics
+
+if TYPE_CHECKING:
+    from cuda_monitor.live.endpoint import Vitals
+
+PREFIX = "cuda_monitor_"
+_LONGEST_LABEL = 512
+_READINGS = {
+    "sm_activity": ("sm_activity_ratio", 1, "Share of cycles in which an SM had work."),
+    "tensor_activity": ("tensor_activity_ratio", 1, "Share of cycles with tensor cores at work."),
+    "dram_throughput": ("dram_throughput_ratio", 1, "Share of the peak memory bandwidth in use."),
+    "power": ("power_watts", 1, "Power draw."),
+    "sm_clock": ("sm_clock_hertz", 1e6, "SM clock."),
+    "memory_clock": ("memory_clock_hertz", 1e6, "Memory clock."),
+    "gpu_temperature": ("temperature_celsius", 1, "GPU temperature."),
+}
+"""For each reading: its metric's name, the factor to that unit, and its help."""
+
+
+class WatchCollector(Collector):
+    """Collects one watch's metrics. `vitals` gives None while the watch is not this process's."""
+
+    def __init__(self, statistics: Statistics, vitals: Callable[[], Vitals | None]) -> None:
+        self._statistics = statistics
+        self._vitals = vitals
+
+    def describe(self) -> list[Metric]:
+        """Enough for a registry to refuse a second watch, whose series would clash."""
+        return [_recorded(0)]
+
+    def collect(self) -> Iterator[Metric]:
+        """The metrics as of the latest batch."""
+        vitals = self._vitals()
+        if vitals is not None:
+            snapshot = self._statistics.snapshot()
+            yield from _kernels_and_scopes(snapshot)
+            yield from _devices(snapshot)
+            yield from _own(snapshot, vitals)
+
+
+def _kernels_and_scopes(snapshot: Snapshot) -> Iterator[Metric]:
+    names = [_label(name) for name in snapshot.whole["name"]["name"]]
+    yield _summary("kernel", "GPU time of kernels.", "kernel", names, snapshot, "name")
+    scopes = snapshot.whole["scope"]
+    names = [_label(name) for name in scopes["name"]]
+    yield _summary("scope", "Host time of scopes.", "scope", names, snapshot, "scope")
+    counts, seconds = scopes["kernel_count"], scopes["kernel_ns"] / 1e9
+    yield _metric(
+        "scope_kernels_total",
+        "Kernels launched in a scope.",
+        ["scope"],
+        zip(names, counts, strict=True),
+    )
+    yield _metric(
+        "scope_kernel_seconds_total",
+        "GPU time of the kernels launched in a scope.",
+        ["scope"],
+        zip(names, seconds, strict=True),
+    )
+
+
+def _devices(snapshot: Snapshot) -> Iterator[Metric]:
+    whole, recent = snapshot.whole["device"], snapshot.recent["device"]
+    devices = [str(device) for device in whole["device_id"]]
+    yield _summary("device_kernel", "GPU time of kernels.", "device", devices, snapshot, "device")
+    yield _metric(
+        "device_busy_seconds_total",
+        "Time in which a kernel, copy or memset ran.",
+        ["device"],
+        zip(devices, whole["busy_ns"] / 1e9, strict=True),
+    )
+    yield _metric(
+        "device_busy_ratio",
+        "Share of the last 30 to 60 seconds in which a kernel, copy or memset ran.",
+        ["device"],
+        zip(devices, recent["busy_fraction"], strict=True),
+    )
+    yield _metric(
+        "device_copied_bytes_total",
+        "Bytes copied.",
+        ["device", "direction"],
+        ((*key, nbytes) for key, nbytes in snapshot.copied.items()),
+    )
+    for reading, (name, scale, text) in _READINGS.items():
+        values = [(d, v * scale) for (d, what), v in snapshot.readings.items() if what == reading]
+        if values:
+            yield _metric(f"device_{name}", text, ["device"], values)
+
+
+def _own(snapshot: Snapshot, vitals: Vitals) -> Iterator[Metric]:
+    lost = [(why, getattr(snapshot.health, why)) for why in ("dropped", "incomplete", "unknown")]
+    yield _recorded(snapshot.recorded_ns)
+    yield _metric("lost_records_total", "Records that no statistic has.", ["reason"], lost)
+    yield _metric("memory_bytes", "Host memory held by records.", ["part"], vitals.memory.items())
+    yield _metric("dumps_total", "Flight recorder dumps.", ["reason"], vitals.dumps.items())
+    yield _metric("hangs_total", "Hang reports.", [], [(vitals.hangs,)])
+    stalled = [(vitals.stalled_seconds,)]
+    yield _metric("stalled_seconds", "Time since launched work last made progress.", [], stalled)
+
+
+def _recorded(nanoseconds: int) -> Metric:
+    text = "Wall time that the counters cover."
+    return _metric("recorded_seconds_total", text, [], [(nanoseconds / 1e9,)])
+
+
+def _metric(name: str, text: str, labels: list[str], samples: Iterable[Sequence[Any]]) -> Metric:
+    """A counter or a gauge, by its name. A sample is its labels' values and then its own."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(PREFIX + name, text, labels=labels)
+    for *values, number in samples:
+        family.add_metric(list(map(str, values)), float(number))
+    return family
+
+
+def _summary(
+    subject: str, text: str, label: str, values: list[str], snapshot: Snapshot, by: str
+) -> Metric:
+    name = f"{PREFIX}{subject}_duration_seconds"
+    family = Metric(name, f"{text} The quantiles are of the last 30 to 60 seconds.", "summary")
+    totals = snapshot.whole[by][["count", "total_ns"]].tolist()
+    quantiles = snapshot.recent[by][list(QUANTILES)].tolist()
+    for value, (count, total), found in zip(values, totals, quantiles, strict=True):
+        for fraction, nanoseconds in zip(QUANTILES.values(), found, strict=True):
+            family.add_sample(name, {label: value, "quantile": str(fraction)}, nanoseconds / 1e9)
+        family.add_sample(f"{name}_count", {label: value}, count)
+        family.add_sample(f"{name}_sum", {label: value}, total / 1e9)
+    return family
+
+
+def _label(name: str) -> str:
+    """A name of bounded length. A checksum keeps long names apart."""
+    if len(name) <= _LONGEST_LABEL:
+        return name
+    return f"{name[:_LONGEST_LABEL]}…{zlib.crc32(name.encode()):08x}"

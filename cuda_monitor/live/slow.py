@@ -1,0 +1,102 @@
+"""Finding the scope that took far longer than it usually does."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cuda_monitor.analysis.attribution import can_attribute, launch_stacks
+from cuda_monitor.analysis.columns import Column, column, group, has, sums
+from cuda_monitor.analysis.work import executions, timed
+from cuda_monitor.display.cells import duration, printable
+from cuda_monitor.live.series import OTHER, SeriesNames
+from cuda_monitor.live.tally import Tally
+from cuda_monitor.tables import Strings, Tables
+
+WARM_UP = 20
+"""A scope's first runs only make history: they compile, tune and allocate."""
+MIN_EXCESS_NS = 10_000_000
+"""A smaller delay can come from the scheduler or the garbage collector."""
+_USUAL = 0.9
+"""The quantile that stands for the usual time. A scope that is often slow is then never slow."""
+_HISTORY = 4096
+"""Beyond this many runs the history fades, so that a lasting change becomes the usual."""
+
+
+class SlowScope(NamedTuple):
+    """One run of a scope that was slow."""
+
+    name: str
+    where: str
+    duration_ns: int
+    usual_ns: int
+
+    def __str__(self) -> str:
+        return (
+            f"The scope '{printable(self.name)}' took {duration(self.duration_ns)} {self.where},"
+            f" and usually takes {duration(self.usual_ns)}."
+        )
+
+
+class SlowScopes:
+    """Compares each scope's time on the host, and that of its kernels, with its history."""
+
+    def __init__(self, factor: float, max_series: int) -> None:
+        self._host = _History("on the host", factor, max_series)
+        self._gpu = _History("on the GPU", factor, max_series)
+
+    def check(self, batch: Tables) -> SlowScope | None:
+        """Add a batch to the history, and return the run that lost the most time, if any."""
+        ranges = timed(batch, "ranges")
+        lengths = ranges["end"] - ranges["start"]
+        found = [self._host.check(column(ranges, "name_id"), lengths, batch.strings)]
+        if has(batch["kernels"], "start", "end") and can_attribute(batch):
+            found.append(self._gpu.check(*_kernel_times(batch), batch.strings))
+        return max(filter(None, found), key=lambda s: s.duration_ns - s.usual_ns, default=None)
+
+
+def _kernel_times(batch: Tables) -> tuple[Column, Column]:
+    """For each run of a scope, oldest first: its name's id, and the time of its kernels."""
+    kernels = executions(batch, (), "Timing scopes").rows
+    stacks = launch_stacks(batch, kernels)
+    direct = sums(stacks.top + 1, kernels["end"] - kernels["start"], len(stacks.parent) + 1)[1:]
+    launching = np.flatnonzero(direct)
+    inner, frames = replace(stacks, top=launching.astype(np.int32)).members()
+    order = np.argsort(frames)
+    inner, frames = inner[order], frames[order]
+    runs, firsts = group(stacks.range_id[frames])
+    return stacks.name_id[frames[firsts]], sums(runs, direct[launching[inner]], len(firsts))
+
+
+class _History:
+    def __init__(self, where: str, factor: float, max_series: int) -> None:
+        self._where = where
+        self._factor = factor
+        self._series = SeriesNames(max_series)
+        self._tally = Tally(max_series + 1)
+
+    def check(self, names: Column, durations: Column, strings: Strings) -> SlowScope | None:
+        if not len(names):
+            return None
+        weights = np.bincount(names, durations + 1)
+        rows = self._series.assign(strings, weights, [self._tally])[names]
+        counts = self._tally.sums["count"]
+        self._tally.fade(np.flatnonzero(counts > _HISTORY))
+        unripe = WARM_UP - counts
+        self._tally.add(rows, durations)
+
+        suspects = np.flatnonzero((durations > MIN_EXCESS_NS) & (rows != OTHER))
+        distinct, which = np.unique(rows[suspects], return_inverse=True)
+        durations = durations.copy()
+        for row in distinct[unripe[distinct] > 0]:
+            durations[np.flatnonzero(rows == row)[: unripe[row]]] = 0
+        usual = self._tally.quantiles(distinct, [_USUAL])[which, 0]
+        excess = durations[suspects] - usual
+        slow = (durations[suspects] > self._factor * usual) & (excess > MIN_EXCESS_NS)
+        if not slow.any():
+            return None
+        worst = np.where(slow, excess, 0).argmax()
+        run = suspects[worst]
+        return SlowScope(strings[names[run]], self._where, int(durations[run]), int(usual[worst]))

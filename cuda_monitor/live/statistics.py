@@ -1,0 +1,181 @@
+"""Rolling statistics by kernel, scope and device, in memory that does not grow."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cuda_monitor._support import unknown_name
+from cuda_monitor.analysis import counters
+from cuda_monitor.analysis.attribution import can_attribute, scope_members
+from cuda_monitor.analysis.columns import Column, column, has, labels, largest_first, rows_of, texts
+from cuda_monitor.analysis.work import executions, timed
+from cuda_monitor.live.busy import BusyTime
+from cuda_monitor.live.series import SeriesNames
+from cuda_monitor.live.window import Window
+from cuda_monitor.tables import Health, Rows, Tables, schema
+
+PERIOD_NS = 30_000_000_000
+"""Recent statistics cover the current period and the one before it."""
+QUANTILES = {"p50_ns": 0.5, "p90_ns": 0.9, "p99_ns": 0.99}
+GROUPINGS = ("name", "scope", "device")
+
+
+class Snapshot(NamedTuple):
+    """The statistics after one batch. A grouping's two tables have the same rows, in one order."""
+
+    whole: dict[str, Rows]
+    recent: dict[str, Rows]
+    recorded_ns: int
+    copied: dict[tuple[int, str], int]
+    """Bytes by device and direction."""
+    readings: dict[tuple[int, str], float]
+    """By device and name, the latest mean of a counter, or of power, a clock or temperature."""
+    health: Health
+
+
+class Statistics:
+    """Takes batches, and answers from any thread."""
+
+    def __init__(self, max_series: int) -> None:
+        self._lock = threading.RLock()
+        self._kernel_names, self._scope_names = SeriesNames(max_series), SeriesNames(max_series)
+        self._kernels = Window(max_series + 1)
+        self._scopes = Window(max_series + 1, ("kernel_count", "kernel_ns"))
+        self._devices: dict[int, Window] = defaultdict(lambda: Window(1, ("busy_ns", "copy_bytes")))
+        self._busy: dict[int, BusyTime] = defaultdict(BusyTime)
+        self._copied: Counter[tuple[int, str]] = Counter()
+        self._readings: dict[tuple[int, str], float] = {}
+        self._health = Health()
+        self._recorded_ns = 0
+        self._period_starts = (0, 0)
+        """`_recorded_ns` at the start of the previous period and of the current one."""
+
+    def add(self, batch: Tables) -> None:
+        """Count a batch."""
+        with self._lock:
+            self._advance(batch)
+            self._health += Health(
+                batch.health.dropped, batch.health.incomplete, batch.health.unknown
+            )
+            kernels, names = np.empty(0, schema.dtype("kernels")), batch.strings
+            if has(batch["kernels"], "start", "end"):
+                kernels, names = executions(batch, (), "Statistics")
+            durations = kernels["end"] - kernels["start"]
+            self._add_kernels(kernels, names, durations)
+            self._add_scopes(batch, kernels, durations)
+            self._add_devices(batch, kernels, durations)
+            for series in counters.series(batch):
+                self._readings[series.device_id, series.name] = float(series.values.mean())
+
+    def table(self, by: str, *, recent: bool) -> Rows:
+        """One grouping's statistics, largest first."""
+        if by not in GROUPINGS:
+            raise unknown_name("grouping", by, GROUPINGS)
+        with self._lock:
+            rows = self._table(by, recent)
+        if by == "device":
+            return rows
+        rows = rows[(rows["count"] > 0) | (column(rows, "kernel_count", np.int64) > 0)]
+        return largest_first(rows, rows["kernel_ns" if by == "scope" else "total_ns"])
+
+    def snapshot(self) -> Snapshot:
+        """Everything, as of the same batch."""
+        with self._lock:
+            whole, recent = ({by: self._table(by, r) for by in GROUPINGS} for r in (False, True))
+            copied, readings = dict(self._copied), dict(self._readings)
+            return Snapshot(whole, recent, self._recorded_ns, copied, readings, self._health)
+
+    def _advance(self, batch: Tables) -> None:
+        if self._recorded_ns - self._period_starts[1] >= PERIOD_NS:
+            self._period_starts = self._period_starts[1], self._recorded_ns
+            for window in (self._kernels, self._scopes, *self._devices.values()):
+                window.turn()
+        if batch.info.start is not None and batch.info.end is not None:
+            self._recorded_ns += max(batch.info.end - batch.info.start, 0)
+
+    def _add_kernels(self, kernels: Rows, names: Sequence[str], durations: Column) -> None:
+        ids = column(kernels, "name_id", np.intp)
+        rows = self._kernel_names.assign(
+            names, np.bincount(ids, durations + 1), self._kernels.parts
+        )
+        self._kernels.current.add(rows[ids], durations)
+
+    def _add_scopes(self, batch: Tables, kernels: Rows, durations: Column) -> None:
+        size = len(batch.strings)
+        launched, kernel_ns = np.zeros(size, np.int64), np.zeros(size, np.int64)
+        if len(kernels) and len(batch.with_context("ranges")) and can_attribute(batch):
+            members, scopes = scope_members(batch, kernels)
+            launched = np.bincount(scopes, minlength=size)
+            np.add.at(kernel_ns, scopes, durations[members])
+        ranges = timed(batch, "ranges")
+        ids, lengths = column(ranges, "name_id", np.intp), ranges["end"] - ranges["start"]
+        weights = np.bincount(ids, lengths + 1, size) + launched + kernel_ns
+        rows = self._scope_names.assign(batch.strings, weights, self._scopes.parts)
+        tally = self._scopes.current
+        tally.add(rows[ids], lengths)
+        np.add.at(tally.sums["kernel_count"], rows, launched)
+        np.add.at(tally.sums["kernel_ns"], rows, kernel_ns)
+
+    def _add_devices(self, batch: Tables, kernels: Rows, durations: Column) -> None:
+        work = [timed(batch, table) for table in schema.GPU_TABLES]
+        start, end = (np.concatenate([rows[name] for rows in work]) for name in ("start", "end"))
+        devices = np.concatenate([column(rows, "device_id") for rows in work])
+        copies = batch["memcpys"]
+        for device in np.flatnonzero(np.bincount(devices)).tolist():
+            tally = self._devices[device].current
+            here = devices == device
+            tally.sums["busy_ns"] += self._busy[device].add(start[here], end[here])
+            own = durations[column(kernels, "device_id") == device]
+            tally.add(np.zeros(len(own), np.intp), own)
+            for direction, nbytes in _bytes_by_direction(copies, device):
+                tally.sums["copy_bytes"] += nbytes
+                self._copied[device, direction] += nbytes
+
+    def _table(self, by: str, recent: bool) -> Rows:
+        if by == "device":
+            return self._device_table(recent)
+        series, window = {
+            "name": (self._kernel_names, self._kernels),
+            "scope": (self._scope_names, self._scopes),
+        }[by]
+        return rows_of(name=texts(series.names), **_describe(window, len(series.names), recent))
+
+    def _device_table(self, recent: bool) -> Rows:
+        devices = sorted(self._devices)
+        parts = [_describe(self._devices[device], 1, recent) for device in devices]
+        parts = parts or [_describe(Window(0, ("busy_ns", "copy_bytes")), 0, recent)]
+        stats = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        span = self._recorded_ns - (self._period_starts[0] if recent else 0)
+        # A long kernel counts all at once when it ends, and can overfill a recent period.
+        fraction = np.minimum(stats["busy_ns"] / max(span, 1), 1)
+        return rows_of(device_id=np.array(devices, np.uint32), **stats, busy_fraction=fraction)
+
+
+def _describe(window: Window, count: int, recent: bool) -> dict[str, Column]:
+    """The statistics of a window's first rows."""
+    tally = window.merged(recent=recent)
+    sums = {name: values[:count] for name, values in tally.sums.items()}
+    runs, total = sums.pop("count"), sums.pop("total_ns")
+    quantiles = tally.quantiles(np.arange(count), list(QUANTILES.values()))
+    return {
+        "count": runs,
+        "total_ns": total,
+        "mean_ns": total / np.where(runs > 0, runs, np.nan),
+        **dict(zip(QUANTILES, quantiles.T, strict=True)),
+        "max_ns": tally.longest[:count],
+        **sums,
+    }
+
+
+def _bytes_by_direction(copies: Rows, device: int) -> list[tuple[str, int]]:
+    here = column(copies, "device_id") == device
+    kinds, sizes = column(copies, "copy_kind"), column(copies, "bytes", np.uint64)
+    found, firsts = np.unique(kinds, return_index=True)
+    names = labels("memcpys", copies[firsts], "copy_kind")
+    totals = [int(sizes[here & (kinds == kind)].sum()) for kind in found]
+    return [(name, total) for name, total in zip(names, totals, strict=True) if total]

@@ -1,0 +1,313 @@
+"""`Watch`: a monitor to leave on."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from cuda_monitor._errors import UsageError
+from cuda_monitor._support import warn
+from cuda_monitor.display.table import Table
+from cuda_monitor.live import checks
+from cuda_monitor.live._signals import Listener
+from cuda_monitor.live.dumps import DumpFolder
+from cuda_monitor.live.endpoint import Vitals, publish
+from cuda_monitor.live.hang import hang_report, python_stacks
+from cuda_monitor.live.hooks import ExceptionHooks
+from cuda_monitor.live.recorder import FlightRecorder
+from cuda_monitor.live.ring import Ring, as_trace
+from cuda_monitor.live.slow import SlowScopes
+from cuda_monitor.live.statistics import Statistics
+from cuda_monitor.trace import Trace
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+_TICK_SECONDS = 0.2
+
+
+class Watch:
+    """A monitor that runs in constant memory for as long as the job does.
+
+    It keeps rolling statistics, and can serve them as metrics, keep a flight recorder and report
+    hangs. Start and stop it like a `Monitor`, which gets `kinds` and any other keyword.
+
+    Args:
+        metrics_port: Serve Prometheus metrics on this port of `metrics_host`. 0 picks a free one.
+        registry: A `prometheus_client` registry for the metrics to join.
+        max_series: How many kernel names, and scope names, are told apart. The rest are "other".
+        dump_dir: Keep the last `keep_seconds` of records, in at most `keep_bytes`, and save them
+            here on `dump()`, an unhandled exception, or one of the three events below.
+        dump_signal: `signal.SIGUSR1`, `SIGUSR2` or a real-time signal.
+        slow_factor: Dump when a scope takes this many times its usual time.
+        hang_timeout: Report launched work that makes no progress for this many seconds.
+        max_dumps: With `max_dump_bytes`, what this watch keeps on disk. Its oldest dumps go first.
+    """
+
+    def __init__(
+        self,
+        kinds: Any = "default",
+        *,
+        metrics_port: int | None = None,
+        metrics_host: str = "127.0.0.1",
+        registry: CollectorRegistry | None = None,
+        max_series: int = 200,
+        dump_dir: str | os.PathLike[str] | None = None,
+        keep_seconds: float = 30.0,
+        keep_bytes: int = 128 << 20,
+        dump_signal: int | None = None,
+        slow_factor: float | None = None,
+        hang_timeout: float | None = None,
+        max_dumps: int = 10,
+        max_dump_bytes: int = 1 << 30,
+        on_batch: Callable[[Trace], object] | None = None,
+        **monitor_options: Any,
+    ) -> None:
+        from cuda_monitor.recording.monitor import Monitor
+
+        checks.counts(
+            max_series=max_series,
+            keep_bytes=keep_bytes,
+            max_dumps=max_dumps,
+            max_dump_bytes=max_dump_bytes,
+        )
+        checks.above(0, keep_seconds=keep_seconds)
+        checks.above(0, hang_timeout=hang_timeout, optional=True)
+        checks.above(1, slow_factor=slow_factor, optional=True)
+        checks.port(metrics_port)
+        checks.dump_signal(dump_signal)
+        checks.function(on_batch)
+        path = checks.dump_dir(dump_dir, dump_signal=dump_signal, slow_factor=slow_factor)
+
+        self._monitor = Monitor(kinds, on_batch=self._take, **monitor_options)
+        self._on_batch = on_batch
+        self._statistics = Statistics(max_series)
+        self._publishes = registry is not None or metrics_port is not None
+        self._metrics_at = registry, metrics_host, metrics_port
+        self._metrics_url: str | None = None
+        self._recorder = FlightRecorder(
+            Ring(keep_seconds, keep_bytes),
+            DumpFolder(path, max_dumps, max_dump_bytes) if path else None,
+            SlowScopes(slow_factor, max_series) if slow_factor else None,
+            quiet_seconds=keep_seconds,
+        )
+        self._can_dump = path is not None
+        self._keeps_ring = self._can_dump or hang_timeout is not None
+        self._dump_signal = dump_signal
+        self._listener: Listener | None = None
+        self._hang_timeout = hang_timeout
+        self._hanging = False
+        self._hangs = 0
+        self._failed_steps: set[str] = set()
+        self._batch_thread: int | None = None
+        self._pid: int | None = None
+        self._cleanup = ExitStack()
+
+    def start(self) -> Self:
+        """Start recording, and all that was asked for."""
+        if self._pid is not None:
+            raise UsageError("This watch was started already. Create a new one.")
+        with ExitStack() as cleanup:
+            if self._publishes:
+                metrics = publish(self._statistics, self._vitals, *self._metrics_at)
+                self._metrics_url = cleanup.enter_context(metrics)
+            self._monitor.start()
+            self._pid = os.getpid()
+            self._cleanup = cleanup = cleanup.pop_all()
+        # Registered after the monitor's own, so it runs first.
+        atexit.register(self._stop_at_exit)
+        cleanup.callback(atexit.unregister, self._stop_at_exit)
+        if self._can_dump:
+            cleanup.callback(ExceptionHooks(self._on_exception).close)
+        if self._dump_signal is not None:
+            self._listener = Listener(self._dump_signal)
+            cleanup.callback(self._listener.close)
+        if self._keeps_ring:
+            cleanup.enter_context(self._patrolling())
+        return self
+
+    def stop(self, timeout: float = 30.0, detach: bool = False) -> Trace:
+        """Stop as `Monitor.stop` does. The result has the health and info of the run, but no rows.
+
+        `stats`, `recent` and `dump` still work afterwards.
+        """
+        try:
+            return self._monitor.stop(timeout=timeout, detach=detach)
+        finally:
+            if self._pid == os.getpid() and not self._monitor.active:
+                self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self.stop()
+            return
+        self._on_exception(error, True)
+        with self._surviving("Stopping"):
+            self.stop()
+
+    @property
+    def active(self) -> bool:
+        """Whether it is recording."""
+        return self._monitor.active
+
+    @property
+    def trace(self) -> Trace:
+        """What `stop` returned."""
+        return self._monitor.trace
+
+    @property
+    def metrics_url(self) -> str | None:
+        """Where the metrics are served, if they are."""
+        return self._metrics_url if self.active else None
+
+    def stats(self, by: str = "name", *, recent: bool = False) -> Table:
+        """Counts, times and quantiles by kernel `"name"`, `"scope"` or `"device"`.
+
+        They cover the whole run or, with `recent`, the last 30 to 60 seconds.
+        """
+        self._catch_up()
+        return Table.of(self._statistics.table(by, recent=recent))
+
+    def recent(self) -> Trace:
+        """What the flight recorder holds."""
+        if not self._keeps_ring:
+            raise UsageError("The flight recorder is off: pass dump_dir to Watch.")
+        self._catch_up()
+        return Trace(as_trace(self._recorder.batches()))
+
+    def dump(self) -> Path:
+        """Save what the flight recorder holds under `dump_dir`, and return the path for `load`."""
+        self._catch_up()
+        return self._recorder.dump("request", "The program asked for this dump.")
+
+    def __repr__(self) -> str:
+        serving = f", metrics at {self.metrics_url}" if self.metrics_url else ""
+        return f"<Watch: {'recording' if self.active else 'not recording'}{serving}>"
+
+    def _take(self, batch: Trace) -> None:
+        self._batch_thread = threading.get_ident()
+        try:
+            with self._surviving("Updating the statistics"):
+                self._statistics.add(batch._tables)
+            if self._keeps_ring:
+                with self._surviving("Updating the flight recorder"):
+                    self._recorder.add(batch._tables)
+            if self._on_batch is not None:
+                self._on_batch(batch)
+        finally:
+            self._batch_thread = None
+
+    def _catch_up(self) -> None:
+        if self._pid is None:
+            raise UsageError("This watch has not been started: call start() first.")
+        if self._pid != os.getpid():
+            raise UsageError("This watch belongs to the parent process. Start one in the child.")
+        if self._batch_thread != threading.get_ident():
+            self._monitor._deliver()
+
+    def _vitals(self) -> Vitals | None:
+        if self._pid != os.getpid():
+            return None
+        return Vitals(
+            memory={"records": self._monitor._memory_used(), "ring": self._recorder.nbytes},
+            stalled_seconds=self._monitor._stalled_for(),
+            hangs=self._hangs,
+            dumps=self._recorder.dumps,
+        )
+
+    @contextmanager
+    def _patrolling(self) -> Iterator[None]:
+        """Look out for trouble from a thread that nothing the program waits for can block."""
+        stopped = threading.Event()
+
+        def patrol() -> None:
+            while not stopped.wait(_TICK_SECONDS):
+                with self._surviving("Looking for a hang"):
+                    self._check_hang()
+                self._check_dumps(last=False)
+
+        thread = threading.Thread(target=patrol, name="cuda-monitor-watch", daemon=True)
+        thread.start()
+        yield
+        stopped.set()
+        if self._batch_thread != threading.get_ident():
+            thread.join()
+        self._check_dumps(last=True)
+
+    def _check_dumps(self, *, last: bool) -> None:
+        from cuda_monitor.recording import open_scopes
+
+        if self._listener is not None and self._listener.arrived():
+            with self._surviving("A dump on a signal"):
+                name = signal.strsignal(self._dump_signal or 0)
+                self._dump("signal", f"A signal came: {name}.", python_stacks(open_scopes()))
+        if slow := self._recorder.take_slow_scope(settled=not last):
+            with self._surviving("A dump of a slow scope"):
+                self._dump("slow", str(slow))
+
+    def _check_hang(self) -> None:
+        from cuda_monitor.recording import open_scopes
+
+        if self._hang_timeout is None:
+            return
+        seconds = self._monitor._stalled_for()
+        reported, self._hanging = self._hanging, seconds >= self._hang_timeout
+        if reported or not self._hanging:
+            return
+        self._hangs += 1
+        earlier = set(self._recorder.batches())
+        self._monitor._force_flush()
+        self._catch_up()
+        batches = self._recorder.batches()
+        flushed = [batch for batch in batches if batch not in earlier]
+        report = hang_report(seconds, batches, flushed, open_scopes())
+        _say(report)
+        if self._can_dump:
+            with self._surviving("A dump of a hang"):
+                _say(f"Saved the last records as {self._recorder.dump('hang', report)}")
+
+    def _on_exception(self, error: BaseException | None, fatal: bool) -> None:
+        if not (self._can_dump and isinstance(error, Exception) and self._pid == os.getpid()):
+            return
+        if fatal or self._recorder.may_repeat("exception"):
+            with self._surviving("A dump on an exception"):
+                details = "".join(traceback.format_exception(error)).rstrip()
+                self._dump("exception", f"{type(error).__name__} was not handled.", details)
+
+    def _dump(self, reason: str, headline: str, *details: str) -> None:
+        with self._surviving("Fetching the latest records"):
+            self._catch_up()
+        path = self._recorder.dump(reason, "\n".join([headline, *details]))
+        _say(f"{headline} Saved the last records as {path}")
+
+    def _stop_at_exit(self) -> None:
+        if self._pid == os.getpid():
+            with self._surviving("Stopping"):
+                self.stop()
+
+    @contextmanager
+    def _surviving(self, step: str) -> Iterator[None]:
+        """Turn a failure into a warning, the first time that the step fails."""
+        try:
+            yield
+        except Exception as error:
+            if step not in self._failed_steps:
+                self._failed_steps.add(step)
+                warn(f"{step} failed, and the program goes on: {type(error).__name__}: {error}")
+
+
+def _say(text: str) -> None:
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"cuda_monitor: {text}\n")
+        sys.stderr.flush()

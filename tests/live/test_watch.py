@@ -1,0 +1,73 @@
+import signal
+import threading
+
+import pytest
+
+import cuda_monitor as cm
+from tests.live.fakes import kernels, wait_for
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metrics_port": 70000}, "metrics_port"),
+        ({"metrics_port": "9464"}, "metrics_port"),
+        ({"max_series": 0}, "max_series"),
+        ({"keep_seconds": float("nan")}, "keep_seconds"),
+        ({"keep_bytes": "1GB"}, "keep_bytes"),
+        ({"hang_timeout": True}, "hang_timeout"),
+        ({"slow_factor": 0.5, "dump_dir": "."}, "slow_factor must be a number above 1"),
+        ({"slow_factor": 5}, "slow_factor needs dump_dir"),
+        ({"dump_signal": signal.SIGUSR1}, "dump_signal needs dump_dir"),
+        ({"dump_signal": signal.SIGTERM, "dump_dir": "."}, "SIGUSR1"),
+        ({"dump_dir": f"{__file__}/dumps"}, "not a writable folder"),
+        ({"on_batch": 3}, "on_batch"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(options, message):
+    with pytest.raises(cm.Error, match=message):
+        cm.Watch(**options)
+
+
+def test_calls_in_the_wrong_order_say_what_to_do(start_watch):
+    with pytest.raises(cm.Error, match="call start"):
+        cm.Watch().stats()
+    watch, _ = start_watch()
+    with pytest.raises(cm.Error, match="already"):
+        watch.start()
+    for method in (watch.dump, watch.recent):
+        with pytest.raises(cm.Error, match="dump_dir"):
+            method()
+
+
+def test_stats_are_up_to_date_and_outlast_the_stop(start_watch):
+    watch, monitor = start_watch()
+    monitor.waiting.append(kernels("aab"))
+    assert watch.stats()[["name", "count"]].tolist() == [("a", 2), ("b", 1)]
+    watch.stop()
+    assert not watch.active
+    assert "p99" in repr(watch.stats("device"))
+
+
+def test_on_batch_gets_each_batch_and_may_dump(start_watch, tmp_path):
+    paths = []
+    watch, monitor = start_watch(dump_dir=tmp_path, on_batch=lambda _: paths.append(watch.dump()))
+    monitor.feed(kernels("a"))
+    assert len(cm.load(paths[0]).kernels) == 1
+
+
+def test_a_failing_step_warns_once_and_stops_no_other(start_watch, tmp_path, monkeypatch):
+    watch, monitor = start_watch(dump_dir=tmp_path)
+    monkeypatch.setattr(watch._statistics, "add", lambda batch: 1 / 0)
+    with pytest.warns(cm.MonitorWarning, match="ZeroDivisionError") as caught:
+        monitor.feed(kernels("a"), kernels("b", 1))
+    assert len(caught) == 1
+    assert len(watch.recent().kernels) == 2
+
+
+def test_stop_leaves_no_thread(start_watch, tmp_path):
+    before = set(threading.enumerate())
+    watch, _ = start_watch(dump_dir=tmp_path, metrics_port=0, hang_timeout=5)
+    assert len(set(threading.enumerate()) - before) == 2
+    watch.stop()
+    wait_for(lambda: set(threading.enumerate()) <= before)
