@@ -38,6 +38,11 @@ class FlightRecorder:
         self._writing = threading.RLock()
 
     @property
+    def can_dump(self) -> bool:
+        """Whether it has a folder."""
+        return self._folder is not None
+
+    @property
     def nbytes(self) -> int:
         """The size of the ring."""
         return self._ring.nbytes

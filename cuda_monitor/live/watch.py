@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import atexit
 import os
-import signal
-import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor._support import warn
 from cuda_monitor.display.table import Table
 from cuda_monitor.live import checks
-from cuda_monitor.live._signals import Listener
 from cuda_monitor.live.dumps import DumpFolder
 from cuda_monitor.live.endpoint import Vitals, publish
-from cuda_monitor.live.hang import hang_report, python_stacks
-from cuda_monitor.live.hooks import ExceptionHooks
+from cuda_monitor.live.guard import Guard
+from cuda_monitor.live.patrol import Patrol
 from cuda_monitor.live.recorder import FlightRecorder
 from cuda_monitor.live.ring import Ring, as_trace
 from cuda_monitor.live.slow import SlowScopes
@@ -30,8 +25,6 @@ from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
-
-_TICK_SECONDS = 0.2
 
 
 class Watch:
@@ -99,14 +92,11 @@ class Watch:
             SlowScopes(slow_factor, max_series) if slow_factor else None,
             quiet_seconds=keep_seconds,
         )
-        self._can_dump = path is not None
-        self._keeps_ring = self._can_dump or hang_timeout is not None
-        self._dump_signal = dump_signal
-        self._listener: Listener | None = None
-        self._hang_timeout = hang_timeout
-        self._hanging = False
-        self._hangs = 0
-        self._failed_steps: set[str] = set()
+        self._keeps_ring = path is not None or hang_timeout is not None
+        self._patrol = Patrol(
+            self._monitor, self._recorder, self._catch_up, dump_signal, hang_timeout
+        )
+        self._guard = Guard()
         self._batch_thread: int | None = None
         self._pid: int | None = None
         self._cleanup = ExitStack()
@@ -123,15 +113,10 @@ class Watch:
             self._pid = os.getpid()
             self._cleanup = cleanup = cleanup.pop_all()
         # Registered after the monitor's own, so it runs first.
-        atexit.register(self._stop_at_exit)
-        cleanup.callback(atexit.unregister, self._stop_at_exit)
-        if self._can_dump:
-            cleanup.callback(ExceptionHooks(self._on_exception).close)
-        if self._dump_signal is not None:
-            self._listener = Listener(self._dump_signal)
-            cleanup.callback(self._listener.close)
+        atexit.register(self._stop_quietly)
+        cleanup.callback(atexit.unregister, self._stop_quietly)
         if self._keeps_ring:
-            cleanup.enter_context(self._patrolling())
+            cleanup.enter_context(self._patrol.running())
         return self
 
     def stop(self, timeout: float = 30.0, detach: bool = False) -> Trace:
@@ -139,6 +124,8 @@ class Watch:
 
         `stats`, `recent` and `dump` still work afterwards.
         """
+        if self._batch_thread == threading.get_ident():
+            raise UsageError("on_batch cannot stop its own watch: stop it from another thread.")
         try:
             return self._monitor.stop(timeout=timeout, detach=detach)
         finally:
@@ -152,9 +139,8 @@ class Watch:
         if error is None:
             self.stop()
             return
-        self._on_exception(error, True)
-        with self._surviving("Stopping"):
-            self.stop()
+        self._patrol.on_exception(error, fatal=True)
+        self._stop_quietly()
 
     @property
     def active(self) -> bool:
@@ -198,10 +184,10 @@ class Watch:
     def _take(self, batch: Trace) -> None:
         self._batch_thread = threading.get_ident()
         try:
-            with self._surviving("Updating the statistics"):
+            with self._guard("Updating the statistics"):
                 self._statistics.add(batch._tables)
             if self._keeps_ring:
-                with self._surviving("Updating the flight recorder"):
+                with self._guard("Updating the flight recorder"):
                     self._recorder.add(batch._tables)
             if self._on_batch is not None:
                 self._on_batch(batch)
@@ -222,92 +208,11 @@ class Watch:
         return Vitals(
             memory={"records": self._monitor._memory_used(), "ring": self._recorder.nbytes},
             stalled_seconds=self._monitor._stalled_for(),
-            hangs=self._hangs,
+            hangs=self._patrol.hangs,
             dumps=self._recorder.dumps,
         )
 
-    @contextmanager
-    def _patrolling(self) -> Iterator[None]:
-        """Look out for trouble from a thread that nothing the program waits for can block."""
-        stopped = threading.Event()
-
-        def patrol() -> None:
-            while not stopped.wait(_TICK_SECONDS):
-                with self._surviving("Looking for a hang"):
-                    self._check_hang()
-                self._check_dumps(last=False)
-
-        thread = threading.Thread(target=patrol, name="cuda-monitor-watch", daemon=True)
-        thread.start()
-        yield
-        stopped.set()
-        if self._batch_thread != threading.get_ident():
-            thread.join()
-        self._check_dumps(last=True)
-
-    def _check_dumps(self, *, last: bool) -> None:
-        from cuda_monitor.recording import open_scopes
-
-        if self._listener is not None and self._listener.arrived():
-            with self._surviving("A dump on a signal"):
-                name = signal.strsignal(self._dump_signal or 0)
-                self._dump("signal", f"A signal came: {name}.", python_stacks(open_scopes()))
-        if slow := self._recorder.take_slow_scope(settled=not last):
-            with self._surviving("A dump of a slow scope"):
-                self._dump("slow", str(slow))
-
-    def _check_hang(self) -> None:
-        from cuda_monitor.recording import open_scopes
-
-        if self._hang_timeout is None:
-            return
-        seconds = self._monitor._stalled_for()
-        reported, self._hanging = self._hanging, seconds >= self._hang_timeout
-        if reported or not self._hanging:
-            return
-        self._hangs += 1
-        earlier = set(self._recorder.batches())
-        self._monitor._force_flush()
-        self._catch_up()
-        batches = self._recorder.batches()
-        flushed = [batch for batch in batches if batch not in earlier]
-        report = hang_report(seconds, batches, flushed, open_scopes())
-        _say(report)
-        if self._can_dump:
-            with self._surviving("A dump of a hang"):
-                _say(f"Saved the last records as {self._recorder.dump('hang', report)}")
-
-    def _on_exception(self, error: BaseException | None, fatal: bool) -> None:
-        if not (self._can_dump and isinstance(error, Exception) and self._pid == os.getpid()):
-            return
-        if fatal or self._recorder.may_repeat("exception"):
-            with self._surviving("A dump on an exception"):
-                details = "".join(traceback.format_exception(error)).rstrip()
-                self._dump("exception", f"{type(error).__name__} was not handled.", details)
-
-    def _dump(self, reason: str, headline: str, *details: str) -> None:
-        with self._surviving("Fetching the latest records"):
-            self._catch_up()
-        path = self._recorder.dump(reason, "\n".join([headline, *details]))
-        _say(f"{headline} Saved the last records as {path}")
-
-    def _stop_at_exit(self) -> None:
+    def _stop_quietly(self) -> None:
         if self._pid == os.getpid():
-            with self._surviving("Stopping"):
+            with self._guard("Stopping"):
                 self.stop()
-
-    @contextmanager
-    def _surviving(self, step: str) -> Iterator[None]:
-        """Turn a failure into a warning, the first time that the step fails."""
-        try:
-            yield
-        except Exception as error:
-            if step not in self._failed_steps:
-                self._failed_steps.add(step)
-                warn(f"{step} failed, and the program goes on: {type(error).__name__}: {error}")
-
-
-def _say(text: str) -> None:
-    with suppress(AttributeError, OSError, ValueError):
-        sys.stderr.write(f"cuda_monitor: {text}\n")
-        sys.stderr.flush()

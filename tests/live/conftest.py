@@ -10,7 +10,7 @@ from tests.live.fakes import FakeMonitor
 def start_watch(monkeypatch):
     """Starts watches on fake monitors, and gives each with its monitor."""
     monkeypatch.setattr("cuda_monitor.recording.monitor.Monitor", FakeMonitor)
-    monkeypatch.setattr("cuda_monitor.live.watch._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("cuda_monitor.live.patrol._TICK_SECONDS", 0.01)
     monkeypatch.setattr("cuda_monitor.live.recorder.SETTLE_SECONDS", 0.05)
     with ExitStack() as stack:
 

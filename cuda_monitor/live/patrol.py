@@ -1,0 +1,124 @@
+"""Noticing trouble: signals, unhandled exceptions, slow scopes and hangs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from cuda_monitor import recording
+from cuda_monitor.live._signals import Listener
+from cuda_monitor.live.guard import Guard
+from cuda_monitor.live.hang import hang_report, python_stacks
+from cuda_monitor.live.hooks import ExceptionHooks
+from cuda_monitor.live.recorder import FlightRecorder
+
+if TYPE_CHECKING:
+    from cuda_monitor.recording.monitor import Monitor
+
+_TICK_SECONDS = 0.2
+
+
+class Patrol:
+    """Reports and dumps from a thread of its own, which does not wait when the program does.
+
+    `catch_up` brings the recorder up to date.
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        recorder: FlightRecorder,
+        catch_up: Callable[[], None],
+        dump_signal: int | None,
+        hang_timeout: float | None,
+    ) -> None:
+        self.hangs = 0
+        self._monitor = monitor
+        self._recorder = recorder
+        self._catch_up = catch_up
+        self._dump_signal = dump_signal
+        self._listener: Listener | None = None
+        self._hang_timeout = hang_timeout
+        self._hanging = False
+        self._pid: int | None = None
+        self._guard = Guard()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Patrol during the block, and write any dump that is still owed at its end."""
+        self._pid = os.getpid()
+        stopped = threading.Event()
+        thread = threading.Thread(
+            target=self._run, args=(stopped,), name="cuda-monitor-watch", daemon=True
+        )
+        with ExitStack() as hooks:
+            if self._recorder.can_dump:
+                hooks.enter_context(closing(ExceptionHooks(self.on_exception)))
+            if self._dump_signal is not None:
+                self._listener = hooks.enter_context(closing(Listener(self._dump_signal)))
+            thread.start()
+            yield
+            stopped.set()
+            thread.join()
+            self._check_dumps(last=True)
+
+    def on_exception(self, error: BaseException | None, fatal: bool) -> None:
+        """Dump for an exception that ends the program or, if not `fatal`, a thread."""
+        wanted = self._recorder.can_dump and self._pid == os.getpid()
+        if not (wanted and isinstance(error, Exception)):
+            return
+        if fatal or self._recorder.may_repeat("exception"):
+            with self._guard("A dump on an exception"):
+                details = "".join(traceback.format_exception(error)).rstrip()
+                self._dump("exception", f"The program raised {type(error).__name__}.", details)
+
+    def _run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(_TICK_SECONDS):
+            with self._guard("Reporting a hang"):
+                self._check_hang()
+            self._check_dumps(last=False)
+
+    def _check_dumps(self, *, last: bool) -> None:
+        if self._listener is not None and self._listener.arrived():
+            with self._guard("A dump on a signal"):
+                stacks = python_stacks(recording.open_scopes())
+                self._dump("signal", f"Signal {self._dump_signal:d} asked for a dump.", stacks)
+        if slow := self._recorder.take_slow_scope(settled=not last):
+            with self._guard("A dump of a slow scope"):
+                self._dump("slow", str(slow))
+
+    def _check_hang(self) -> None:
+        if self._hang_timeout is None:
+            return
+        seconds = self._monitor._stalled_for()
+        reported, self._hanging = self._hanging, seconds >= self._hang_timeout
+        if reported or not self._hanging:
+            return
+        self.hangs += 1
+        earlier = set(self._recorder.batches())
+        with self._guard("Fetching the unfinished records"):
+            self._monitor._force_flush()
+            self._catch_up()
+        batches = self._recorder.batches()
+        flushed = [batch for batch in batches if batch not in earlier]
+        report = hang_report(seconds, batches, flushed, recording.open_scopes())
+        _say(report)
+        if self._recorder.can_dump:
+            _say(f"Saved the last records as {self._recorder.dump('hang', report)}")
+
+    def _dump(self, reason: str, headline: str, *details: str) -> None:
+        with self._guard("Fetching the latest records"):
+            self._catch_up()
+        path = self._recorder.dump(reason, "\n".join([headline, *details]))
+        _say(f"{headline} Saved the last records as {path}")
+
+
+def _say(text: str) -> None:
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"cuda_monitor: {text}\n")
+        sys.stderr.flush()
