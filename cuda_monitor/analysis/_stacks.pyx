@@ -46,6 +46,7 @@ cdef class _Sweep:
     cdef unordered_map[uint64_t, Thread] threads
     cdef vector[Thread *] hosts  # The threads, workers aside, that may have a range open.
     cdef vector[Frame] frames
+    cdef int32_t[::1] open_by_name  # How many ranges of each name are on a stack.
 
     cdef bint encloses(self, int32_t span, int32_t other) noexcept nogil:
         """Whether `span` is further out than `other`, which began no later."""
@@ -63,6 +64,7 @@ cdef class _Sweep:
         cdef Open entry
         entry.span, entry.frame = span, -1
         thread.stack.insert(thread.stack.begin() + at, entry)
+        self.open_by_name[self.name_id[span]] += 1
         thread.framed = min(thread.framed, at)
         thread.first_end = min(thread.first_end, self.end[span])
         if not thread.worker and not thread.listed:
@@ -82,6 +84,7 @@ cdef class _Sweep:
                 thread.stack[kept] = thread.stack[at]
                 kept += 1
             else:
+                self.open_by_name[self.name_id[thread.stack[at].span]] -= 1
                 thread.framed = min(thread.framed, kept)
         while thread.stack.size() > kept:
             thread.stack.pop_back()
@@ -127,6 +130,8 @@ cdef class _Sweep:
         cdef Frame frame
         frame.parent, frame.span = parent, span
         frame.depth = 0 if parent < 0 else self.frames[parent].depth + 1
+        if self.open_by_name[self.name_id[span]] == 1:
+            parent = -1
         while parent >= 0 and self.name_id[self.frames[parent].span] != self.name_id[span]:
             parent = self.frames[parent].parent
         frame.repeated = parent >= 0
@@ -142,6 +147,7 @@ def sweep(spans, workers, const int64_t[:] times, const uint64_t[:] thread_ids):
     cdef _Sweep state = _Sweep()
     state.start, state.end = spans["start"], spans["end"]
     state.range_id, state.name_id = spans["range_id"], spans["name_id"]
+    state.open_by_name = np.zeros(int(spans["name_id"].max(initial=0)) + 1, np.int32)
     cdef const uint64_t[:] span_threads = spans["thread_id"]
     cdef uint64_t thread_id
     for thread_id in workers:

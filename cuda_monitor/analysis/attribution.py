@@ -74,16 +74,13 @@ class Stacks:
 def can_attribute(tables: Tables) -> bool:
     """Whether the trace has the calls that tie GPU work to scopes, or no work that needs them."""
     work = [tables[kind] for kind in schema.GPU_TABLES if len(tables[kind])]
-    calls = [rows for rows in (tables["api_calls"], tables.context.get("api_calls")) if _any(rows)]
+    own = tables["api_calls"]
+    calls = [rows for rows in (own, tables.context.get("api_calls", own)) if len(rows)]
     return (
         bool(calls or not work)
         and all(has(rows, "correlation_id") for rows in work)
-        and all(rows is None or has(rows, "start", "thread_id", "correlation_id") for rows in calls)
+        and all(has(rows, "start", "thread_id", "correlation_id") for rows in calls)
     )
-
-
-def _any(rows: Rows | None) -> bool:
-    return rows is not None and len(rows) > 0
 
 
 def _calls(tables: Tables, rows: Rows) -> Rows:
@@ -135,6 +132,9 @@ def stacks_at(tables: Tables, times: Column, threads: Column) -> Stacks:
 def launch_stacks(tables: Tables, rows: Rows) -> Stacks:
     """The scopes around the call that launched each row."""
     calls = _calls(tables, rows)
+    if 8 * len(rows) < len(calls):  # For a few rows, the other calls' stacks are not worth making.
+        used = np.unique(launch_calls(tables, rows))
+        calls = take(calls, used[used >= 0])
     stacks = stacks_at(
         tables, column(calls, "start", np.int64), column(calls, "thread_id", np.uint64)
     )

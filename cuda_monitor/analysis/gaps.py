@@ -14,8 +14,8 @@ from cuda_monitor.tables import Rows, Tables
 from cuda_monitor.tables.container import take
 
 HOST_CODE = "code outside CUDA"
-QUEUED = "nothing: the work was queued"
-NOT_RECORDED = "not recorded"
+QUEUED = "(work already queued)"
+NOT_RECORDED = "(not recorded)"
 
 
 def idle_before(work: Rows) -> Column:

@@ -27,10 +27,11 @@ def short_name(name: str, width: int = 60) -> str:
     name = name[:_LONGEST_PARSED]
     if len(name) > width and "(" in name and name.endswith(")") | (len(name) == _LONGEST_PARSED):
         name = _without_parameters(_NOISE.sub("", name))
-        function, bracket, arguments = name.partition("<")
-        if len(name) > width and bracket:
+        function, _, arguments = name.partition("<")
+        if len(name) > width:
             words = (word for word in _WORD.findall(arguments) if not _GENERIC.match(word))
-            name = f"{function}<{next(filter(_TELLING.search, words), '…')}>"
+            telling = next(filter(_TELLING.search, words), None)
+            name = f"{function}<{telling}>" if telling else name
     name = printable(name)
     return name if len(name) <= width else name[: width - 1] + "…"
 

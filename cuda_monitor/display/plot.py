@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -162,7 +162,11 @@ class _Timeline:
         corners = np.empty((len(start), 4, 2))
         corners[..., 0] = np.stack([start, start, end, end], axis=1)
         corners[..., 1] = y + _HALF_HEIGHT * np.array([-1, 1, 1, -1])
-        bars = PolyCollection(corners, facecolors=colors, linewidths=0, snap=False)  # type: ignore[arg-type]
+        # A white edge parts neighbours of one colour, but would hide a thin bar.
+        left, right = self._ax.get_xlim()
+        edges = np.where(end - start > abs(right - left) / 150, 0.6, 0)
+        style: dict[str, Any] = {"facecolors": colors, "edgecolors": "white", "linewidths": edges}
+        bars = PolyCollection(cast(Any, corners), snap=False, **style)
         self._artists.append(self._ax.add_collection(bars, autolim=False))
 
     def _add_label(self, x: float, y: int, text: str, on_pale: bool) -> None:

@@ -76,8 +76,8 @@ class _Grid:
         for name, width in widths.items():
             if name in texts:
                 cells[name], width = self._cells(name, room), min(width, room)
-            justify = "left" if name in texts else "right"
-            grid.add_column(Text(header(name)), justify=justify, width=width)  # type: ignore[arg-type]
+            title = Text(header(name))
+            grid.add_column(title, justify="left" if name in texts else "right", width=width)
         for values in zip(*(cells[name] for name in widths), strict=True):
             grid.add_row(*(Text(value, no_wrap=True, overflow="ellipsis") for value in values))
         yield grid

@@ -50,6 +50,11 @@ def launches(job, fault):
     job.kernel((2 if fault else 100) * US)
 
 
+def data_loading(job, fault):
+    job.now += (5000 if fault else 500) * US
+    job.kernel(1000 * US)
+
+
 def pageable(job, fault):
     job.copy(300 * US, blocks=fault, src_kind="pageable" if fault else "pinned")
     job.kernel(300 * US)
@@ -106,6 +111,7 @@ def grid(job, fault):
 
 FAULTS = [
     (launches, "launch_bound", "scope 'train'"),
+    (data_loading, "host_bound", "49 times"),
     (pageable, "pageable_copy", "50 copies of 52.4 MB"),
     (blocking_copy, "synchronous_copy", "blocked the host"),
     (pytorch_copy, "synchronous_copy", "blocked the host"),

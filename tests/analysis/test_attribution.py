@@ -21,6 +21,8 @@ def test_paths_and_members_follow_the_rule(trace):
     expected = [[trace.names(r) for r in ranges_around(trace, k)] for k in trace.kernels]
     assert trace.scopes(trace.kernels).tolist() == ["/".join(names) for names in expected]
 
+    assert trace.scopes(trace.kernels[-1:]).tolist() == ["/".join(names) for names in expected[-1:]]
+
     tables, strings = trace._tables, trace._tables.strings
     innermost = strings.take(attribution.innermost_names(tables, trace.kernels))
     assert innermost.tolist() == [names[-1] if names else "" for names in expected]

@@ -39,7 +39,7 @@ def named(names):
     [
         (ADD, "vectorized_elementwise_kernel<CUDAFunctor_add>"),
         (f"void a::(anonymous namespace)::norm<float, 2>({'float*, ' * 9}int)", "norm<float, 2>"),
-        (f"void outer<{'long, ' * 20}int>(int)", "outer<…>"),
+        (f"void outer<{'long, ' * 20}int>(int)", f"outer<{'long, ' * 8}long,…"),
         ("add(int)", "add(int)"),
         ("x" * 100, "x" * 59 + "…"),
     ],

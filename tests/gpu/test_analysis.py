@@ -1,6 +1,7 @@
 """Attribution, advice and bench() on real work."""
 
 import runpy
+import time
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,10 @@ def planted_faults(torch):
         many_launches()
     return {
         "launch_bound": (many_launches, repeat(1, graph.replay)),
+        "host_bound": (
+            repeat(10, lambda: (time.sleep(0.005), square @ square)),
+            repeat(10, lambda: square @ square),
+        ),
         "pageable_copy": (upload(pageable, False), upload(pinned, True)),
         "synchronous_copy": (upload(pinned, False), upload(pinned, True)),
         "blocking_sync": (
@@ -154,8 +159,6 @@ def test_each_rule_fires_on_its_fault_and_not_on_the_fix():
 
 @pytest.mark.gpu(exclusive=True)
 def test_bench_measures_kernels_of_known_duration():
-    import time
-
     from tests.gpu.workloads import Gpu
 
     gpu = Gpu()

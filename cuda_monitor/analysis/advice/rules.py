@@ -25,6 +25,8 @@ _UNQUEUED_NS = 50_000
 """Work that starts this soon after its launch call did not wait behind other work."""
 _STRETCH_GAPS, _STRETCH_BREAK = 16, 8
 """A stretch has this many launch gaps, and ends at this many rows without one."""
+_PAUSE_NS, _PAUSE_FRACTION = 1_000_000, 0.2
+"""Every program does something between steps: only long pauses that add up are a fault."""
 _SMALL_GRID_NS = 20_000
 """A shorter kernel is mostly fixed cost, which more blocks would not shorten."""
 
@@ -66,9 +68,27 @@ def _starved(scene: Scene) -> Column:
     if len(scene.calls):
         calls = scene.work_launches
         starved &= (calls >= 0) & (work["start"] - scene.calls["end"][calls] < _UNQUEUED_NS)
-        for stalls in (Intervals.of(scene.waits, scene.allocations), scene.loading):
-            starved &= stalls.within(work["start"] - idle, work["start"]) == 0
+        starved &= scene.stalls.within(work["start"] - idle, work["start"]) == 0
     return starved
+
+
+def host_bound(scene: Scene) -> Finding | None:
+    """Long pauses in which the host had launched nothing and was not waiting for CUDA."""
+    long = (scene.idle_before >= _PAUSE_NS) & (scene.work_launches >= 0)
+    following, launches = where(scene.work, long), scene.calls_at(scene.work_launches[long])
+    start = following["start"] - scene.idle_before[long]
+    end = np.clip(launches["start"], start, following["start"])
+    paused = end - start - scene.stalls.within(start, end)
+    long = paused >= _PAUSE_NS
+    if long.sum() < _REPEATS or paused[long].sum() < _PAUSE_FRACTION * scene.span:
+        return None
+    return Finding(
+        int(paused[long].sum()),
+        f"The GPU had no work {long.sum():,} times while the host ran other code, for a median of"
+        f" {_median(paused[long])}. idle_gaps() names the scopes.",
+        "Overlap that code with the GPU's work: load and prepare data ahead in other threads or"
+        " processes (DataLoader(num_workers=...)), and move logging off the launching thread.",
+    )
 
 
 def pageable_copy(scene: Scene) -> Finding | None:
@@ -197,6 +217,7 @@ def _median(times: Column) -> str:
 
 RULES = (
     launch_bound,
+    host_bound,
     pageable_copy,
     synchronous_copy,
     blocking_sync,

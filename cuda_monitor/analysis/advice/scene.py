@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuda_monitor.analysis import attribution
-from cuda_monitor.analysis.columns import Column, column, group, has, is_any, sums, where
+from cuda_monitor.analysis.columns import Column, column, has, is_any, rows_of, sums, where
 from cuda_monitor.analysis.gaps import idle_before
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.units import counted
@@ -82,10 +82,13 @@ class Scene:
 
     def launches_before(self, calls: Rows) -> Column:
         """How many kernels were launched before each call, or 0 if none was launched after it."""
-        kernels = self.work_launches[self.work["activity"] != COPY]
-        launched = np.sort(self.calls_at(kernels)["start"])
-        position = np.searchsorted(launched, calls["start"])
-        return np.where(position < len(launched), position, 0)
+        position = np.searchsorted(self._launch_times, calls["start"])
+        return np.where(position < len(self._launch_times), position, 0)
+
+    @cached_property
+    def _launch_times(self) -> Column:
+        calls = self.work_launches[(self.work["activity"] != COPY) & (self.work_launches >= 0)]
+        return np.sort(self.calls["start"][calls], kind="stable")
 
     def calls_at(self, indices: Column) -> Rows:
         """The calls at these indices, without the -1s."""
@@ -117,8 +120,9 @@ class Scene:
     def _next_call(self) -> Column:
         """For each host copy, the index of the call after its own on that thread, or -1."""
         threads, ids = self.calls["thread_id"], self.calls["correlation_id"]
-        outermost = group(ids)[1]
-        order = outermost[np.argsort(threads[outermost], kind="stable")]
+        order = np.argsort(threads, kind="stable")
+        # A driver call inside a runtime call has the same id, and is not the next call.
+        order = order[np.diff(ids[order], prepend=np.uint64(0)) != 0]
         follows = threads[order[1:]] == threads[order[:-1]]
         successors = np.full(len(self.calls) + 1, -1)
         successors[order[:-1][follows]] = order[1:][follows]
@@ -157,8 +161,8 @@ class Scene:
     @cached_property
     def allocations(self) -> Rows:
         """Calls that allocate or free without a pool, between two launches."""
-        between = self.launches_before(self.calls) > 0
-        return where(self.calls, self._calls_matching(_ALLOCATES)[:-1] & between)
+        calls = where(self.calls, self._calls_matching(_ALLOCATES)[:-1])
+        return where(calls, self.launches_before(calls) > 0)
 
     @cached_property
     def loading(self) -> Intervals:
@@ -169,6 +173,13 @@ class Scene:
             where(self.calls, self._calls_matching(_LOADS_CODE)[:-1]),
             timed(self.tables, "jit"),
         )
+
+    @cached_property
+    def stalls(self) -> Intervals:
+        """When the host was held up by something that has a rule of its own."""
+        copies = self.calls_at(self.launches(self.pageable_copies))
+        loading = rows_of(start=self.loading.start, end=self.loading.end)
+        return Intervals.of(self.waits, self.allocations, copies, loading)
 
     def main_scope(self, rows: Rows, weights: Column) -> str:
         """A phrase that names the scope with most of these rows' weight, if there is one."""
