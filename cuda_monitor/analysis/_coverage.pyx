@@ -40,10 +40,10 @@ def cover(
     cdef const uint8_t[:] other_activity = others["activity"]
     cdef map[uint32_t, Coverage] devices
     cdef Coverage *device = NULL
-    cdef Py_ssize_t count = start.shape[0], row, other = 0
+    cdef Py_ssize_t count = start.shape[0], other_count = other_start.shape[0], row, other = 0
     with nogil:
         for row in range(count + 1):
-            while other < other_start.shape[0] and (row == count or other_start[other] < start[row]):
+            while other < other_count and (row == count or other_start[other] < start[row]):
                 _add(
                     &devices[other_device[other]],
                     other_start[other],
@@ -52,6 +52,8 @@ def cover(
                 )
                 other += 1
             if row < count:
+                if name_id[row] >= activity_of_name.shape[0]:
+                    raise IndexError("A kernel refers to a name that the trace does not have.")
                 if row == 0 or device_id[row] != device_id[row - 1]:
                     device = &devices[device_id[row]]
                 _add(device, start[row], end[row], activity_of_name[name_id[row]])

@@ -58,6 +58,8 @@ def describe(
     cdef int32_t key
     with nogil:
         for row in range(keys.shape[0]):
+            if keys[row] >= parents.shape[0]:
+                raise IndexError("A row refers to a name that the trace does not have.")
             if keys[row] >= 0:
                 uses[keys[row]] += 1
         for key in range(parents.shape[0] - 1, -1, -1):  # A parent precedes its children.

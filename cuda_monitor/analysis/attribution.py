@@ -134,7 +134,7 @@ def launch_stacks(tables: Tables, rows: Rows) -> Stacks:
     calls = _calls(tables, rows)
     if 8 * len(rows) < len(calls):  # For a few rows, the other calls' stacks are not worth making.
         used = np.unique(launch_calls(tables, rows))
-        calls = take(calls, used[used >= 0])
+        calls = take(calls, used[used >= 0].astype(np.intp))
     stacks = stacks_at(
         tables, column(calls, "start", np.int64), column(calls, "thread_id", np.uint64)
     )

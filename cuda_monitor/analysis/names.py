@@ -8,7 +8,7 @@ _NOISE = re.compile(r"^void |(?:\(anonymous namespace\)|\b[A-Za-z_]\w*)::")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _TELLING = re.compile(r"functor|_kernel|kernel_|ops?$|^cutlass_", re.IGNORECASE)
 _GENERIC = re.compile(r"^(?:gpu_kernel|[AB]?(?:U|Bi)naryFunctor|TensorList|func_wrapper)")
-_LONGEST_PARSED = 4096
+_LONGEST_PARSED, _ROOM_FOR_TAIL = 4096, 24
 
 
 def printable(text: str) -> str:
@@ -22,24 +22,28 @@ def short_name(name: str, width: int = 60) -> str:
     """A printable name of at most `width` characters.
 
     A long C++ name loses its return type, namespaces and parameters. If that is not enough, its
-    template arguments give way to the one that says what it computes.
+    template arguments give way to the one that says what it computes. Then the middle goes.
     """
-    name = name[:_LONGEST_PARSED]
-    if len(name) > width and "(" in name and name.endswith(")") | (len(name) == _LONGEST_PARSED):
+    if len(name) > _LONGEST_PARSED:
+        name = name[: _LONGEST_PARSED // 2] + name[-_LONGEST_PARSED // 2 :]
+    if len(name) > width and name.endswith(")"):
         name = _without_parameters(_NOISE.sub("", name))
-        function, _, arguments = name.partition("<")
         if len(name) > width:
+            function, _, arguments = name.partition("<")
             words = (word for word in _WORD.findall(arguments) if not _GENERIC.match(word))
             telling = next(filter(_TELLING.search, words), None)
             name = f"{function}<{telling}>" if telling else name
     name = printable(name)
-    return name if len(name) <= width else name[: width - 1] + "…"
+    if len(name) <= width:
+        return name
+    tail = width // 3 if width >= _ROOM_FOR_TAIL else 0
+    return f"{name[: width - tail - 1]}…{name[len(name) - tail :]}"
 
 
 def _without_parameters(name: str) -> str:
     depth = 0
     for index, character in enumerate(name):
         depth += (character == "<") - (character == ">")
-        if character == "(" and depth == 0 and index:
+        if character == "(" and depth == 0 and name[index - 1 : index].strip():
             return name[:index]
     return name

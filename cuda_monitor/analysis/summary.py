@@ -109,7 +109,8 @@ def _by_name(tables: Tables) -> Rows:
 def _by_scope(tables: Tables) -> Rows:
     rows, strings = executions(tables, (), "A summary by scope")
     stacks = launch_stacks(tables, rows)
-    forest = stacks.parent, np.where(stacks.repeated, -1, stacks.name_id.astype(np.int32))
+    groups = np.arange(len(strings))[stacks.name_id]
+    forest = stacks.parent, np.where(stacks.repeated, -1, groups)
     stats = _describe(rows["start"], rows["end"], stacks.top, len(strings), forest)
     return _ranked(name=texts(strings), **stats)
 

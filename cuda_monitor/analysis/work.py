@@ -93,7 +93,12 @@ def name_groups(kind: str, rows: Rows) -> tuple[Column, list[str]]:
     route = ("copy_kind", "src_kind", "dst_kind")
     groups, firsts = group(*(column(rows, name) for name in route))
     parts = zip(*(labels(kind, rows[firsts], name) for name in route), strict=True)
-    return groups, [f"memcpy {way} ({source} to {target})" for way, source, target in parts]
+    return groups, [_copy_name(*part) for part in parts]
+
+
+def _copy_name(direction: str, *memories: str) -> str:
+    notable = " to ".join(memory for memory in memories if memory not in ("device", "unknown"))
+    return f"memcpy {direction} ({notable})" if notable else f"memcpy {direction}"
 
 
 def graph_name(graph_id: int) -> str:

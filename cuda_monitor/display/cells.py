@@ -13,7 +13,13 @@ from cuda_monitor.analysis.units import duration, size
 
 __all__ = ["cell", "duration", "header", "printable", "short_name", "size"]
 
-_HEADERS = {"bytes_per_s": "bandwidth", "host": "host was in", "host_ns": "for"}
+_HEADERS = {
+    "bytes_per_s": "bandwidth",
+    "host": "host was in",
+    "host_ns": "for",
+    "communication_ns": "comm.",
+    "communication_overlap_ns": "comm. overlap",
+}
 
 
 def header(column: str) -> str:

@@ -17,8 +17,8 @@ from cuda_monitor.display.cells import cell, header, printable, short_name
 from cuda_monitor.tables import Rows
 
 _GAP = 2
-_NARROWEST_TEXT, _WIDEST_TEXT = 24, 72
-_DISPENSABLE = ("min_ns", "p99_ns", "max_ns", "p50_ns")
+_NARROWEST_TEXT, _WIDEST_TEXT = 20, 72
+_DISPENSABLE = ("min_ns", "p99_ns", "max_ns", "p50_ns", "idle_ns")
 """Columns that give way, in this order, when the terminal is too narrow."""
 
 
@@ -70,20 +70,36 @@ class _Grid:
         for name in _DISPENSABLE:
             if name in widths and excess(_NARROWEST_TEXT) > 0:
                 del widths[name]
-        room = next((width for width in range(_WIDEST_TEXT, 8, -1) if excess(width) <= 0), 8)
+        fitting = (
+            width for width in range(_WIDEST_TEXT, _NARROWEST_TEXT, -1) if excess(width) <= 0
+        )
+        room = next(fitting, _NARROWEST_TEXT)
+        for name in widths.keys() & texts:
+            cells[name], widths[name] = self._cells(name, room), min(widths[name], room)
 
-        grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-        for name, width in widths.items():
-            if name in texts:
-                cells[name], width = self._cells(name, room), min(width, room)
-            title = Text(header(name))
-            grid.add_column(title, justify="left" if name in texts else "right", width=width)
-        for values in zip(*(cells[name] for name in widths), strict=True):
-            grid.add_row(*(Text(value, no_wrap=True, overflow="ellipsis") for value in values))
-        yield grid
+        for number, block in enumerate(_blocks(widths, options.max_width)):
+            grid = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+            for name in block:
+                title, width = Text(header(name)), widths[name]
+                grid.add_column(title, justify="left" if name in texts else "right", width=width)
+            for values in zip(*(cells[name] for name in block), strict=True):
+                grid.add_row(*(Text(value, no_wrap=True, overflow="ellipsis") for value in values))
+            yield Padding(grid, (min(number, 1), 0, 0, 0), expand=False)
 
     def _cells(self, name: str, text_width: int) -> list[str]:
         values = self._rows[name]
         if text_width:
             return [short_name(str(value), text_width) for value in values]
         return [cell(name, value) for value in values]
+
+
+def _blocks(widths: dict[str, int], limit: int) -> list[list[str]]:
+    """Columns that do not fit go on below, beside the first column again."""
+    first, *others = widths
+    blocks = [[first]]
+    for name in others:
+        needed = sum(widths[taken] + _GAP for taken in blocks[-1]) + widths[name]
+        if needed > limit and len(blocks[-1]) > 1:
+            blocks.append([first])
+        blocks[-1].append(name)
+    return blocks

@@ -67,6 +67,7 @@ def blocking_copy(job, fault):
 
 def pytorch_copy(job, fault):
     job.copy(300 * US)
+    job.call("cudaGetLastError", US)
     if fault:
         job.sync()
     job.kernel(300 * US)

@@ -39,9 +39,10 @@ def named(names):
     [
         (ADD, "vectorized_elementwise_kernel<CUDAFunctor_add>"),
         (f"void a::(anonymous namespace)::norm<float, 2>({'float*, ' * 9}int)", "norm<float, 2>"),
-        (f"void outer<{'long, ' * 20}int>(int)", f"outer<{'long, ' * 8}long,…"),
+        (f"void outer<{'long, ' * 20}int>(int)", f"outer<{'long, ' * 5}lon…ng, {'long, ' * 2}int>"),
+        (f"{'x' * 60} (eval)", f"{'x' * 39}…{'x' * 13} (eval)"),
         ("add(int)", "add(int)"),
-        ("x" * 100, "x" * 59 + "…"),
+        ("x" * 99 + "y", f"{'x' * 39}…{'x' * 19}y"),
     ],
 )
 def test_names_are_shortened_to_what_tells_them_apart(name, short):
@@ -82,6 +83,12 @@ def test_text_fits_the_terminal_and_keeps_numbers_whole(width):
     assert all(len(line) <= width and line.isprintable() for line in lines)
     assert all(line.endswith("1.00 ms") for line in lines[2:])
     assert "[bold]x[/oops]" in lines[4]
+
+
+@pytest.mark.parametrize(("width", "blocks"), [(80, 1), (50, 2)])
+def test_columns_that_do_not_fit_go_on_below(width, blocks):
+    shown = text.render(named(["k"]).utilization(), width=width)
+    assert (shown.count("device"), shown.count("1.00 ms"), shown.count("…")) == (blocks, 3, 0)
 
 
 def test_a_long_table_says_what_it_leaves_out():

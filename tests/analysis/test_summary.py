@@ -79,7 +79,7 @@ def test_copies_have_their_bandwidth():
     b.memcpy(5, 5, bytes=8, copy_kind="dtoh", src_kind="device", dst_kind="pinned")
     slow, instant = b.trace().copy_summary()
     assert (slow.name, slow.bytes, slow.bytes_per_s) == (
-        "memcpy htod (pageable to device)",
+        "memcpy htod (pageable)",
         8000,
         4e9,
     )
@@ -164,3 +164,17 @@ def test_a_missing_column_gives_an_answer_or_a_clear_error(table):
 def test_a_misspelt_grouping_gets_a_suggestion():
     with pytest.raises(cm.Error, match="Did you mean 'scope'"):
         Builder().trace().summary(by="scopes")
+
+
+@pytest.mark.parametrize(
+    ("kind", "question"),
+    [("kernels", cm.Trace.summary), ("kernels", cm.Trace.utilization), ("ranges", QUESTIONS[1])],
+)
+def test_an_overwritten_name_id_cannot_corrupt_memory(kind, question):
+    b = Builder()
+    b.scope("step", 0, 10)
+    b.kernel("k", 1, 2, launch=0)
+    trace = b.trace()
+    trace[kind].name_id[0] = 10**6
+    with pytest.raises(IndexError):
+        question(trace)

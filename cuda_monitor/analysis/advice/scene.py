@@ -19,6 +19,7 @@ from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import take
 
 _SYNCHRONIZES = re.compile(r"Synchronize")
+_SYNCHRONIZES_STREAM = re.compile(r"StreamSynchronize")
 _COPIES_AND_WAITS = re.compile(r"Memcpy(?!.*Async)")
 _ALLOCATES = re.compile(
     r"^cu(da)?(Malloc|Free|Host(Alloc|Register|Unregister)"
@@ -32,6 +33,7 @@ _LOADING_OVERHEADS = (
     "lazy_function_loading",
 )
 _LARGE_COPY_BYTES = 1 << 16
+_AT_ONCE_NS = 50_000
 
 
 def scenes(tables: Tables) -> Iterator[Scene]:
@@ -117,22 +119,26 @@ class Scene:
         return column(self.host_copies, "bytes", np.uint64) >= _LARGE_COPY_BYTES
 
     @cached_property
-    def _next_call(self) -> Column:
-        """For each host copy, the index of the call after its own on that thread, or -1."""
-        threads, ids = self.calls["thread_id"], self.calls["correlation_id"]
-        order = np.argsort(threads, kind="stable")
-        # A driver call inside a runtime call has the same id, and is not the next call.
-        order = order[np.diff(ids[order], prepend=np.uint64(0)) != 0]
-        follows = threads[order[1:]] == threads[order[:-1]]
-        successors = np.full(len(self.calls) + 1, -1)
-        successors[order[:-1][follows]] = order[1:][follows]
-        return successors[self.launches(self.host_copies)]
+    def _closing_syncs(self) -> Column:
+        """For each host copy, the index of a stream sync that its thread made at once, or -1."""
+        syncs = self._calls_matching(_SYNCHRONIZES_STREAM)
+        notable = syncs.copy()
+        notable[self.work_launches] = True
+        order = np.flatnonzero(notable[:-1])
+        start, end, threads = (self.calls[name] for name in ("start", "end", "thread_id"))
+        order = order[np.argsort(threads[order], kind="stable")]
+        call, after = order[:-1], order[1:]
+        closes = syncs[after] & (threads[after] == threads[call])
+        closes &= start[after] - end[call] < _AT_ONCE_NS
+        closing = np.full(len(self.calls) + 1, -1)
+        closing[call[closes]] = after[closes]
+        return closing[self.launches(self.host_copies)]
 
     @cached_property
     def _waited_for(self) -> NDArray[np.bool_]:
         """Which host copies were made by a blocking call, or by PyTorch's equal of one."""
         blocking = self._calls_matching(_COPIES_AND_WAITS)[self.launches(self.host_copies)]
-        return blocking | self._calls_matching(re.compile("StreamSynchronize"))[self._next_call]
+        return blocking | (self._closing_syncs >= 0)
 
     @cached_property
     def pageable_copies(self) -> Rows:
@@ -154,7 +160,7 @@ class Scene:
         waits = self._calls_matching(_SYNCHRONIZES)
         reads = is_any("memcpys", self.host_copies, "copy_kind", "dtoh") & ~self._large
         waits[self.launches(self.host_copies)[reads & (self._pageable | self._waited_for)]] = True
-        waits[self._next_call[self._large & self._waited_for]] = False
+        waits[self._closing_syncs[self._large]] = False
         launching = np.unique(self.calls_at(self.work_launches)["thread_id"])
         return where(self.calls, waits[:-1] & np.isin(self.calls["thread_id"], launching))
 
