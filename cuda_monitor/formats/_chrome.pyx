@@ -43,38 +43,38 @@ cdef class ChromeEncoder(Encoder):
     cdef char* _put(self, char* out, const Event* event, const Layer* layer) noexcept nogil:
         cdef Py_ssize_t i
         if layer.is_counter:
-            out = _literal(out, b',\n{"ph": "C", "cat": ')
+            out = _literal(out, b',\n{"ph":"C","cat":')
         else:
-            out = _literal(out, b',\n{"ph": "X", "cat": ')
+            out = _literal(out, b',\n{"ph":"X","cat":')
         out = _string(out, self._texts[layer.category])
-        out = _string(_literal(out, b', "name": '), self._texts[event.name])
+        out = _string(_literal(out, b',"name":'), self._texts[event.name])
         out = self._put_place_and_time(out, event)
         if not layer.is_counter:
-            out = _microseconds(_literal(out, b', "dur": '), event.end - event.start)
-        out = _literal(out, b', "args": {')
+            out = _microseconds(_literal(out, b',"dur":'), event.end - event.start)
+        out = _literal(out, b',"args":{')
         for i in range(layer.argument_count):
             if i:
-                out = _literal(out, b", ")
+                out = _literal(out, b",")
             out = self._put_argument(out, &layer.arguments[i], event.row)
         out = _literal(out, b"}}")
         if event.arrow:
             if layer.launches:
-                out = _literal(out, b',\n{"ph": "s"')
+                out = _literal(out, b',\n{"ph":"s"')
             else:
-                out = _literal(out, b',\n{"ph": "f", "bp": "e"')
-            out = _unsigned(_literal(out, b', "cat": "ac2g", "name": "ac2g", "id": '), event.arrow)
+                out = _literal(out, b',\n{"ph":"f","bp":"e"')
+            out = _unsigned(_literal(out, b',"cat":"ac2g","name":"ac2g","id":'), event.arrow)
             out = _literal(self._put_place_and_time(out, event), b"}")
         return out
 
     cdef inline char* _put_place_and_time(self, char* out, const Event* event) noexcept nogil:
-        out = _string(_literal(out, b", "), self._places[event.track])
-        return _microseconds(_literal(out, b', "ts": '), event.start - self._base)
+        out = _string(_literal(out, b","), self._places[event.track])
+        return _microseconds(_literal(out, b',"ts":'), event.start - self._base)
 
     cdef inline char* _put_argument(
         self, char* out, const Argument* argument, Py_ssize_t row
     ) noexcept nogil:
         cdef Py_ssize_t item
-        out = _literal(_string(out, self._texts[argument.key]), b": ")
+        out = _literal(_string(out, self._texts[argument.key]), b":")
         if argument.type == TEXT:
             return _string(out, self._texts[as_unsigned(value_at(argument, row, 0), 4)])
         if not argument.items:
@@ -82,7 +82,7 @@ cdef class ChromeEncoder(Encoder):
         out = _literal(out, b"[")
         for item in range(argument.items):
             if item:
-                out = _literal(out, b", ")
+                out = _literal(out, b",")
             out = _number(out, argument, value_at(argument, row, item))
         return _literal(out, b"]")
 

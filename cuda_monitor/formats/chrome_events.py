@@ -47,6 +47,7 @@ class Arguments(msgspec.Struct, gc=False, rename=kineto.ARGUMENTS):
     metadata: str | None = None
     domain: str | None = None
     name: str | None = None
+    awaited_stream: int | None = msgspec.field(default=None, name="stream_id")
     thread_id: int | None = None
     """In a track's name, the thread whose overlapping events the track holds."""
 

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from cuda_monitor.formats import chrome_events, json_source, kineto
 from cuda_monitor.formats.chrome_events import Arguments, Event, Header
-from cuda_monitor.tables import Health, Info, Rows, StringsBuilder, Tables, schema
+from cuda_monitor.tables import Info, Rows, StringsBuilder, Tables, schema
 
 _TABLES = {
     **{category: table for table, category in kineto.CATEGORIES.items()},
@@ -139,6 +139,8 @@ class _Importer:
         if "device_id" in names:
             rows["device_id"] = _or_track(arguments, "device_id", events, "pid")
             rows["stream_id"] = _or_track(arguments, "stream_id", events, "tid")
+        elif "stream_id" in names and self._header.cuda_monitor:
+            rows["stream_id"] = _integers(map(attrgetter("awaited_stream"), arguments))
         if "thread_id" in names:
             rows["thread_id"] = _each(events, "tid", self._thread)
         if "name_id" in names:

@@ -33,7 +33,7 @@ def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], o
     encoder = ChromeEncoder(
         timeline,
         [_json(text).encode() for text in timeline.texts],
-        [f'"pid": {pid}, "tid": {tid}'.encode() for pid, tid in places],
+        [f'"pid":{pid},"tid":{tid}'.encode() for pid, tid in places],
         base,
     )
     timeline.stream(encoder, file, progress)

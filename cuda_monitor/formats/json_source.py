@@ -20,16 +20,20 @@ from cuda_monitor.formats.locating import GZIP_MAGIC
 MAX_DEPTH = 100
 MAX_EXPANSION = 200
 """How many times its size a gzipped file may expand, once it has passed `FREE_BYTES`."""
-FREE_BYTES = 256 << 20
+FREE_BYTES = 64 << 20
 MAX_BYTES = 8 << 30
 """The most that a gzipped file may expand to."""
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 22
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _OPENING = re.compile(rb"\s*+[\[{]")
-_SUSPECT = re.compile(
-    rb'"(?:[^"\\]++|\\.)*+"|(?P<number>[-+]?\b(?i:nan|inf(?:inity)?)\b)', re.DOTALL
+_TOKENS = re.compile(
+    rb"""(?:"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt])*+"|[^"nNiI+-]++|[-+](?=\d)|null)++"""
+    rb'|(?P<string>"(?:[^"\\]++|\\.)*+")|(?P<number>[-+]?(?i:nan|inf(?:inity)?))',
+    re.DOTALL,
 )
+"""Matches a whole stretch that needs no repair, or one string or number that may."""
 _BAD_IN_STRING = re.compile(
     rb"""\\(?:["\\/bfnrt]|ud[89ab]\w\w\\ud[c-f]\w\w|u(?!d[89a-f])[0-9a-f]{4})"""
     rb"|(?P<bad>[\\\x00-\x1f])",
@@ -109,11 +113,12 @@ def _expand(path: Path, compressed: io.BytesIO) -> bytearray:
 
 def _worth_reading(text: bytearray) -> bool:
     """Whether the beginning leaves any hope, so that a huge file of another kind fails at once."""
-    return text[:64].lstrip(b"\0\t\n\r \xef\xbb\xbf\xfe\xff")[:1] in (b"", b"{", b"[")
+    first = bytes(text[:64]).removeprefix(codecs.BOM_UTF8).lstrip()[:1]
+    return first in (b"", b"{", b"[") or text.startswith(_UTF16)
 
 
 def _as_utf8(text: bytearray) -> bytearray:
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if text.startswith(_UTF16):
         return bytearray(text.decode("utf-16", "replace").encode())
     if text.startswith(codecs.BOM_UTF8):
         del text[: len(codecs.BOM_UTF8)]
@@ -131,7 +136,9 @@ def _repaired(text: bytearray) -> bytearray:
         return b"\\u%04x" % match[0][0] if match["bad"] else match[0]
 
     def mended(match: re.Match[bytes]) -> bytes:
-        return b"null" if match["number"] else _BAD_IN_STRING.sub(escaped, match[0])
+        if match.lastgroup == "string":
+            return _BAD_IN_STRING.sub(escaped, match[0])
+        return b"null" if match.lastgroup == "number" else match[0]
 
     valid = text.decode("utf-8", "backslashreplace").encode()
-    return bytearray(_SUSPECT.sub(mended, valid))
+    return bytearray(_TOKENS.sub(mended, valid))

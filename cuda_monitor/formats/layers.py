@@ -193,6 +193,8 @@ class Layers:
                 yield Argument(self._text(shape), np.stack([rows[axis] for axis in axes], axis=1))
         for name in names:
             key, values = kineto.ARGUMENTS.get(name, name), rows[name]
+            if name == "stream_id" and table not in schema.GPU_TABLES:
+                key = name  # Holistic Trace Analysis counts whatever has a "stream" as GPU work.
             if schema.string_columns(table, [name]):
                 yield Argument(self._text(key.removesuffix("_id")), values, is_text=True)
             elif schema.labels(table, name):

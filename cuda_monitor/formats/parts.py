@@ -172,9 +172,10 @@ def _parquet_writer(file: pa.NativeFile, stored: pa.Schema) -> pq.ParquetWriter:
         file,
         stored,
         compression="zstd",
-        use_dictionary=[f.name for f in stored if f.name not in rising],
+        use_dictionary=[f.name for f in stored if pa.types.is_dictionary(f.type)],
         column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
         dictionary_pagesize_limit=1 << 30,
+        write_batch_size=8192,
         write_statistics=rising,
         write_page_checksum=True,
     )

@@ -63,11 +63,12 @@ class _Part:
 def read(
     source: sources.Source, wanted: Collection[str] | None, start: int | None, end: int | None
 ) -> Tables:
-    """The `wanted` tables. With times, row groups that `start` to `end` does not need are skipped."""
+    """The `wanted` tables. Row groups that the time range does not need are skipped."""
     for _ in range(_ATTEMPTS):
         reader = _Reader(source)
         tables = reader.read(wanted, _Span(start, end))
-        if not reader.raced:
+        # What looks like damage in an unfinished trace can be its writer replacing parts.
+        if tables.info.finished or not reader.problems:
             break
     if reader.problems:
         problems = " ".join(reader.problems[:3])
@@ -86,8 +87,6 @@ class _Reader:
         self._strings = StringsBuilder()
         self.problems: list[str] = []
         self.lost_rows = 0
-        self.raced = False
-        """Whether a part vanished after it was listed, as when its writer merges it."""
 
     def read(self, wanted: Collection[str] | None, window: _Span) -> Tables:
         present = self._source.folders()
@@ -123,7 +122,6 @@ class _Reader:
         try:
             yield
         except _DAMAGE as error:
-            self.raced |= isinstance(error, FileNotFoundError)
             reason = repr(str(error).strip().partition("\n")[0][:120] or type(error).__name__)
             problem = f"{name} is damaged: {reason}."
             if problem not in self.problems:

@@ -48,7 +48,10 @@ class TraceWriter:
         self._context: set[str] = set()
         _check_target(self.path, overwrite)
         with files.creating(self.path):
-            remove_trace(self.path)
+            if overwrite and lazy:
+                remove_trace(self.path)
+            elif overwrite and manifest.is_ours(self.path):
+                _remove_files(self.path)
             if not lazy:
                 self._create()
 

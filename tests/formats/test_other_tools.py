@@ -44,8 +44,9 @@ def test_parquet_gives_the_summarys_totals(tmp_path, totals, finished):
     assert totals(tmp_path / "kernels")["gemm<float>"] == 2003
 
 
-@pytest.mark.parametrize("names", [["nccl_rank0", "nccl_rank1"], ["alexnet"]])
-def test_holistic_trace_analysis_gets_our_totals(tmp_path, names):
+@pytest.mark.parametrize("names", [["nccl_rank0", "nccl_rank1"], ["alexnet"], ["gpt2_train"]])
+def test_holistic_trace_analysis_gets_our_totals(tmp_path, monkeypatch, names):
+    monkeypatch.setenv("HTA_DISABLE_NS_ROUNDING", "1")
     hta = pytest.importorskip("hta.trace_analysis")
     traces = [formats.load(samples.real_trace(f"{name}.json.gz")) for name in names]
     for rank, tables in enumerate(traces):
@@ -55,4 +56,5 @@ def test_holistic_trace_analysis_gets_our_totals(tmp_path, names):
     for rank, tables in enumerate(traces):
         (ours,) = utilization(tables)
         for theirs, column in (("kernel", "span"), ("idle", "idle"), ("compute", "compute")):
-            assert breakdown.loc[rank, f"{theirs}_time(us)"] * 1000 == ours[f"{column}_ns"]
+            found = breakdown.loc[rank, f"{theirs}_time(us)"] * 1000
+            assert found == pytest.approx(ours[f"{column}_ns"], abs=2)

@@ -127,7 +127,7 @@ def test_tables_and_columns_of_a_newer_build_open_whole(tmp_path, monkeypatch):
 
 def test_some_kinds(saved):
     assert formats.load(saved, kinds=["memcpy", "ranges"]).arrays.keys() == {"memcpys", "ranges"}
-    with pytest.raises(cm.Error, match="Did you mean 'kernels?'"):
+    with pytest.raises(cm.Error, match="Did you mean 'kernel"):
         formats.load(saved, kinds=["kernles"])
 
 

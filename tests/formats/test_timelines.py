@@ -226,6 +226,7 @@ def test_our_json_loads_back(tmp_path, tables):
     for table in ("kernels", "memcpys", "memsets", "api_calls", "ranges", "task_runs", "overhead"):
         assert usual_rows(loaded, table) == usual_rows(tables, table)
     if len(tables["ranges"]):
+        assert loaded["synchronization"]["stream_id"].tolist() == [7]
         paths = [scope_paths(each, each["kernels"]).tolist() for each in (loaded, tables)]
         assert paths[0] == paths[1]
 
