@@ -16,6 +16,10 @@ ctypedef fused integer:
     int32_t
     int64_t
 
+ctypedef fused duration_t:
+    uint32_t
+    int64_t
+
 
 def refine(int32_t[::1] groups, const integer[:] column):
     """Split `groups`, in place, by the values of `column`. Return each new group's first row."""
@@ -54,7 +58,7 @@ def describe(
     cdef int64_t[:, ::1] exact = np.zeros((4, group_count), np.int64)
     cdef double[:, ::1] quantiles = np.zeros((2, group_count))
     cdef int64_t[::1] counts = exact[0]
-    cdef Py_ssize_t row, group
+    cdef Py_ssize_t row
     cdef int32_t key
     with nogil:
         for row in range(keys.shape[0]):
@@ -68,25 +72,50 @@ def describe(
             if groups[key] >= 0:
                 counts[groups[key]] += uses[key]
 
-    cdef int64_t[::1] cursors = np.cumsum(counts) - counts
-    cdef int64_t[::1] durations = np.empty(np.sum(counts), np.int64)
-    with nogil:
-        for row in range(keys.shape[0]):
-            key = keys[row]
-            while key >= 0:
-                group = groups[key]
-                if group >= 0:
-                    durations[cursors[group]] = end[row] - start[row]
-                    cursors[group] += 1
-                key = parents[key]
-        for group in range(group_count):
-            if counts[group]:
-                _describe_group(&durations[cursors[group] - counts[group]], group, exact, quantiles)
+    # Four bytes hold any duration under 4.2 s, and fresh memory is much of the cost.
+    size = np.sum(counts)
+    if not _measure[uint32_t](np.empty(size, np.uint32), start, end, keys, parents, groups,
+                              exact, quantiles):
+        _measure[int64_t](np.empty(size, np.int64), start, end, keys, parents, groups,
+                          exact, quantiles)
     return (*np.asarray(exact), *np.asarray(quantiles))
 
 
+cdef bint _measure(
+    duration_t[::1] durations,
+    const int64_t[:] start,
+    const int64_t[:] end,
+    const int32_t[:] keys,
+    const int32_t[::1] parents,
+    const int32_t[::1] groups,
+    int64_t[:, ::1] exact,
+    double[:, ::1] quantiles,
+) except -1:
+    """Lay the durations out by group and describe each. False if one is too long for the type."""
+    cdef int64_t[::1] counts = exact[0]
+    cdef int64_t[::1] cursors = np.cumsum(counts) - counts
+    cdef Py_ssize_t row, group
+    cdef int64_t duration
+    cdef int32_t key
+    with nogil:
+        for row in range(keys.shape[0]):
+            key, duration = keys[row], end[row] - start[row]
+            if <duration_t>duration != duration:
+                return False
+            while key >= 0:
+                group = groups[key]
+                if group >= 0:
+                    durations[cursors[group]] = duration
+                    cursors[group] += 1
+                key = parents[key]
+        for group in range(counts.shape[0]):
+            if counts[group]:
+                _describe_group(&durations[cursors[group] - counts[group]], group, exact, quantiles)
+    return True
+
+
 cdef void _describe_group(
-    int64_t *values, Py_ssize_t group, int64_t[:, ::1] exact, double[:, ::1] quantiles
+    duration_t *values, Py_ssize_t group, int64_t[:, ::1] exact, double[:, ::1] quantiles
 ) noexcept nogil:
     cdef int64_t count = exact[0, group], total = 0, least = values[0], most = values[0]
     cdef Py_ssize_t index
@@ -99,7 +128,7 @@ cdef void _describe_group(
     quantiles[1, group] = _quantile(values, (count - 1) // 2, count, 0.99)
 
 
-cdef double _quantile(int64_t *values, int64_t skip, int64_t count, double q) noexcept nogil:
+cdef double _quantile(duration_t *values, int64_t skip, int64_t count, double q) noexcept nogil:
     """As `numpy.quantile` defines it. The first `skip` values are known to be the smallest."""
     cdef double position = q * (count - 1)
     cdef int64_t below = <int64_t>position
@@ -110,7 +139,7 @@ cdef double _quantile(int64_t *values, int64_t skip, int64_t count, double q) no
     return values[below] + (position - below) * (above - values[below])
 
 
-def find(const uint64_t[::1] keys, const int32_t[::1] values, const uint64_t[:] wanted):
+def find(const uint64_t[:] keys, const int32_t[::1] values, const uint64_t[:] wanted):
     """The value at the first of the sorted `keys` that equals each wanted key; -1 if none, or 0.
 
     Each search spreads out from the last one's result, so nearly sorted queries take linear time.

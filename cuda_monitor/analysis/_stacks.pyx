@@ -38,6 +38,7 @@ cdef cppclass Thread:
 
 
 @cython.final
+@cython.auto_pickle(False)
 cdef class _Sweep:
     cdef const int64_t[:] start
     cdef const int64_t[:] end

@@ -97,7 +97,7 @@ def _calls(tables: Tables, rows: Rows) -> Rows:
 
 def _look_up(calls: Rows, values: NDArray[np.int32], rows: Rows) -> NDArray[np.int32]:
     """For each row, the value of the first call with its correlation id: the outermost."""
-    keys = np.ascontiguousarray(column(calls, "correlation_id", np.uint64))
+    keys = column(calls, "correlation_id", np.uint64)
     if (keys[1:] < keys[:-1]).any():
         order = np.argsort(keys, kind="stable")
         keys, values = keys[order], values[order]

@@ -11,12 +11,9 @@ from cuda_monitor.analysis.work import (
     COMPUTE,
     COPY,
     gpu_work,
-    is_communication,
     kernel_activities,
 )
 from cuda_monitor.tables import Rows, Tables, schema
-
-__all__ = ["is_communication", "utilization"]
 
 
 def utilization(tables: Tables) -> Rows:

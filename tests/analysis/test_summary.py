@@ -37,8 +37,9 @@ def test_summaries_match_plain_grouping(trace):
             assert [row[n] for n in STATISTICS] == pytest.approx(statistics(expected[row.name]))
 
 
-def test_quantiles_of_a_large_group():
-    times = np.random.default_rng(0).integers(0, 10**6, 1234).tolist()
+@pytest.mark.parametrize("longest", [2**32, 10**12])
+def test_quantiles_of_a_large_group(longest):
+    times = np.random.default_rng(0).integers(0, longest, 1234).tolist()
     b = Builder()
     for start, time in enumerate(times):
         b.kernel("k", start, start + time)
