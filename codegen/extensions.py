@@ -58,7 +58,7 @@ def compiler_flags(options: Options) -> tuple[list[str], list[str]]:
     if options.coverage:
         # Not CYTHON_TRACE_NOGIL: tracing would take the GIL on CUPTI's threads.
         compiling += ["-DCYTHON_TRACE=1", "-DCYTHON_USE_SYS_MONITORING=0"]
-    return compiling + linking, linking
+    return [*compiling, "-Wno-sign-compare", *linking], linking
 
 
 class BuildExtensions(build_ext):  # type: ignore[misc]

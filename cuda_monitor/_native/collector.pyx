@@ -1,0 +1,231 @@
+"""`Collector`: Python's handle on a lane, its pool and its decoding thread."""
+
+cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+
+from cuda_monitor._native.decoder cimport Decoder
+from cuda_monitor._native.lane cimport (
+    LANES,
+    Lane,
+    Window,
+    lane_callbacks,
+    lane_claim,
+    lane_decode,
+    lane_release,
+    lane_submit_calls,
+)
+from cuda_monitor._native.pool cimport Buffer, Pool, Queue, pool_trim, queue_remove
+from cuda_monitor._native.system cimport (
+    atomic_set,
+    peek,
+    pthread_cond_broadcast,
+    pthread_cond_wait,
+    pthread_join,
+    pthread_mutex_lock,
+    pthread_mutex_unlock,
+    pthread_t,
+    start_thread,
+)
+
+import os
+from array import array
+
+from cuda_monitor._errors import UnavailableError, UsageError
+
+cdef size_t SMALLEST_BUFFER = 4 << 10
+cdef size_t LARGEST_BUFFER = 1 << 20
+
+
+cdef size_t buffer_size_for(size_t memory) noexcept:
+    """Small enough that a tight bound still has a buffer for each of many threads."""
+    return min(max(memory // 64 // SMALLEST_BUFFER, 1) * SMALLEST_BUFFER, LARGEST_BUFFER)
+
+
+@cython.final
+cdef class Collector:
+    """Lends buffers to CUPTI, and gives the filled ones to decoders. Its owner must close it.
+
+    With `raw_memory` there is no decoding: filled buffers wait for `take_raw`.
+    """
+
+    cdef Lane* lane
+    cdef pthread_t thread
+    cdef bint decodes
+    cdef bytes classic_layout
+    cdef readonly dict callbacks
+
+    def __init__(self, size_t raw_memory=0):
+        cdef Lane* lane = lane_claim()
+        cdef int error
+        if lane == NULL:
+            raise UnavailableError(f"At most {<int>LANES} subscribers can collect buffers at once.")
+        pthread_mutex_lock(&lane.lock)
+        lane.pool = Pool(buffer_size_for(raw_memory), 0, 0, NULL, 0)
+        lane.fixed_limit = raw_memory
+        lane.submitted = lane.decoded = lane.dropped_calls = lane.classic_words = 0
+        lane.open = True
+        pthread_mutex_unlock(&lane.lock)
+        self.lane = lane
+        self.callbacks = lane_callbacks(lane)
+        if not raw_memory:
+            error = start_thread(&self.thread, lane_decode, lane)
+            if error:
+                self.close()
+                raise UnavailableError(f"Cannot start the decoding thread: {os.strerror(error)}.")
+            self.decodes = True
+
+    cdef Lane* locked(self) except NULL:
+        if self.lane == NULL:
+            raise UsageError("The buffer collector is closed.")
+        pthread_mutex_lock(&self.lane.lock)
+        return self.lane
+
+    def set_classic_layout(self, layout):
+        """Give the layout that classic buffers lack. Call once, before any is filled."""
+        self.classic_layout = bytes(layout)
+        cdef Lane* lane = self.locked()
+        lane.classic_layout = <const uint32_t*><const char*>self.classic_layout
+        lane.classic_words = len(self.classic_layout) // 4
+        pthread_mutex_unlock(&lane.lock)
+
+    def open_window(self, Decoder decoder not None):
+        """Give `decoder` every buffer that is handed out from now on."""
+        cdef Window* window = <Window*>calloc(1, sizeof(Window))
+        if window == NULL:
+            raise MemoryError
+        Py_INCREF(decoder)
+        cdef Lane* lane = self.lock_windows()
+        lane_submit_calls(lane)
+        window[0] = Window(lane.windows, <void*>decoder, lane.pool.next_serial, UINT64_MAX)
+        lane.windows = window
+        self.unlock_windows()
+
+    def end_window(self, Decoder decoder not None):
+        """Give `decoder` no buffer handed out from now on. Returns the first such serial."""
+        cdef Lane* lane = self.lock_windows()
+        cdef Window* window = self.find(decoder)[0]
+        cdef uint64_t serial = lane.pool.next_serial
+        if window:
+            serial = window.last = min(window.last, serial)
+        self.unlock_windows()
+        return serial
+
+    def remove(self, Decoder decoder not None):
+        """Give `decoder` nothing more."""
+        self.lock_windows()
+        cdef Window** link = self.find(decoder)
+        cdef Window* window = link[0]
+        if window:
+            link[0] = window.next
+        self.unlock_windows()
+        if window:
+            atomic_set(&decoder.budget.pool, 0)
+            free(window)
+            Py_DECREF(decoder)
+
+    cdef Window** find(self, Decoder decoder) noexcept:
+        cdef Window** link = &self.lane.windows
+        while link[0] and link[0].decoder != <void*>decoder:
+            link = &link[0].next
+        return link
+
+    cdef Lane* lock_windows(self) except NULL:
+        cdef Lane* lane = self.locked()
+        pthread_mutex_unlock(&lane.lock)
+        with nogil:
+            pthread_mutex_lock(&lane.decoding)
+        pthread_mutex_lock(&lane.lock)
+        return lane
+
+    cdef void unlock_windows(self) noexcept:
+        """Fit the lane to its present decoders, and unlock it."""
+        cdef Lane* lane = self.lane
+        cdef Window* window = lane.windows
+        cdef size_t memory = 0
+        lane.synchronous = False
+        while window:
+            memory = max(memory, (<Decoder>window.decoder).budget.limit)
+            lane.synchronous |= (<Decoder>window.decoder).follows_pointers
+            window = window.next
+        if memory and lane.pool.buffer_size != buffer_size_for(memory):
+            lane.pool.buffer_size = buffer_size_for(memory)
+            pool_trim(&lane.pool, 0)
+        pthread_mutex_unlock(&lane.lock)
+        pthread_mutex_unlock(&lane.decoding)
+
+    def catch_up(self):
+        """Wait until all that has come back is decoded. Returns how many calls were dropped."""
+        cdef Lane* lane = self.locked()
+        lane_submit_calls(lane)
+        cdef uint64_t turn = lane.submitted
+        cdef size_t dropped = lane.dropped_calls
+        lane.dropped_calls = 0
+        with nogil:
+            while lane.decoded < turn:
+                pthread_cond_wait(&lane.progress, &lane.lock)
+            pthread_mutex_unlock(&lane.lock)
+        return dropped
+
+    def pending(self, uint64_t before=UINT64_MAX):
+        """How many buffers with records, and with a serial below `before`, CUPTI still holds."""
+        cdef Lane* lane = self.locked()
+        cdef Buffer* buffer = lane.lent.first
+        cdef size_t count = 0
+        while buffer and buffer.serial < before:
+            count += peek(buffer.data, 8) != 0
+            buffer = buffer.next
+        pthread_mutex_unlock(&lane.lock)
+        return count
+
+    def fingerprint(self):
+        """Changes whenever the oldest work makes progress. None when CUPTI holds no record."""
+        cdef Lane* lane = self.locked()
+        cdef Buffer* buffer = lane.lent.first
+        cdef uint64_t serial = 0, checksum = 0
+        while buffer and peek(buffer.data, 8) == 0:
+            buffer = buffer.next
+        if buffer:
+            serial, checksum = buffer.serial, peek(buffer.data, buffer.size)
+        pthread_mutex_unlock(&lane.lock)
+        return (serial, checksum) if buffer else None
+
+    def take_raw(self):
+        """The filled buffers, each as (its bytes, its layout)."""
+        cdef Lane* lane
+        cdef Buffer* buffer
+        taken = []
+        while True:
+            lane = self.locked()
+            buffer = queue_remove(&lane.ready, lane.ready.first.data) if lane.ready.first else NULL
+            pthread_mutex_unlock(&lane.lock)
+            if buffer == NULL:
+                return taken
+            try:
+                layout = (<char*>buffer.layout)[:4 * buffer.layout_words] if buffer.layout else b""
+                taken.append(((<char*>buffer.data)[:buffer.filled], array("I", layout)))
+            finally:
+                lane_release(self.locked(), buffer)
+                pthread_mutex_unlock(&lane.lock)
+
+    def close(self):
+        """Stop the thread and free the pool. CUPTI may yet write to a buffer it kept: that leaks."""
+        if self.lane == NULL:
+            return
+        cdef Lane* lane = self.locked()
+        lane_submit_calls(lane)
+        lane.open = False
+        lane.lent = Queue(NULL, NULL)
+        pthread_cond_broadcast(&lane.work)
+        pthread_mutex_unlock(&lane.lock)
+        if self.decodes:
+            with nogil:
+                pthread_join(self.thread, NULL)
+        while lane.windows:
+            self.remove(<Decoder>lane.windows.decoder)
+        self.take_raw()
+        pool_trim(&self.locked().pool, 0)
+        lane.claimed = False
+        pthread_mutex_unlock(&lane.lock)
+        self.lane = NULL

@@ -1,0 +1,46 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from cuda_monitor._native.pool cimport Buffer, Pool, Queue
+from cuda_monitor._native.system cimport pthread_cond_t, pthread_mutex_t
+
+cdef enum:
+    LANES = 8
+
+
+# A decoder, and the serial numbers of the buffers that are its own: first <= serial < last.
+cdef struct Window:
+    Window* next
+    void* decoder
+    uint64_t first
+    uint64_t last
+
+
+# Lanes are never freed, so a callback that comes late finds a closed lane rather than garbage.
+cdef struct Lane:
+    # Taken first. Held while a buffer is decoded, and to change `windows`.
+    pthread_mutex_t decoding
+    # Guards all below. Held only briefly, and never while calling CUPTI or Python.
+    pthread_mutex_t lock
+    pthread_cond_t work
+    pthread_cond_t progress
+    bint claimed
+    bint open
+    bint synchronous  # Completion waits for decoding, since records point to short-lived memory.
+    size_t fixed_limit
+    Window* windows
+    Pool pool
+    Queue lent   # With CUPTI, oldest first.
+    Queue ready  # Waiting to be decoded.
+    Buffer* call_log
+    size_t dropped_calls
+    uint64_t submitted
+    uint64_t decoded
+    const uint32_t* classic_layout
+    size_t classic_words
+
+
+cdef Lane* lane_claim() noexcept nogil
+cdef void lane_submit_calls(Lane* lane) noexcept nogil
+cdef void lane_release(Lane* lane, Buffer* buffer) noexcept nogil
+cdef void* lane_decode(void* lane) noexcept nogil
+cdef dict lane_callbacks(Lane* lane)

@@ -1,0 +1,1 @@
+# Lanes are used from Cython alone: see lane.pxd.

@@ -1,0 +1,333 @@
+"""What runs on CUPTI's, the program's and the decoding threads. Nothing here takes the GIL."""
+
+from libc.stdint cimport int64_t, uint8_t
+from libc.stdlib cimport malloc
+from libc.string cimport memset
+
+from cuda_monitor._native.decoder cimport ACTIVITY, CALL_LOG, Decoder
+from cuda_monitor._native.plan cimport FieldLayout, KindLayout
+from cuda_monitor._native.pool cimport pool_acquire, pool_release, queue_push, queue_remove
+from cuda_monitor._native.system cimport (
+    ThreadState,
+    atomic_set,
+    forget_thread,
+    now,
+    pthread_atfork,
+    pthread_cond_broadcast,
+    pthread_cond_init,
+    pthread_cond_wait,
+    pthread_mutex_init,
+    pthread_mutex_lock,
+    pthread_mutex_unlock,
+    this_thread,
+)
+from cuda_monitor.cupti._abi cimport (
+    API_FIELD_CBID,
+    API_FIELD_CORRELATION_ID,
+    API_FIELD_END,
+    API_FIELD_KIND,
+    API_FIELD_START,
+    API_FIELD_THREAD_ID,
+    CUPTI_ACTIVITY_KIND_DRIVER,
+    CUPTI_ACTIVITY_KIND_RUNTIME,
+    CUPTI_API_ENTER,
+    CUPTI_CB_DOMAIN_DRIVER_API,
+    CUPTI_CB_DOMAIN_RUNTIME_API,
+    CUpti_ActivityFieldLayoutEntry,
+    CUpti_ActivityRecordLayout,
+    CUpti_BufferCallbackCompleteInfo,
+    CUpti_CallbackData,
+    CUpti_CallbackDomain,
+)
+
+# Buffer callbacks get no user data, so each lane needs functions of its own.
+cdef extern from *:
+    """
+    static void (*cm_request)(int, uint8_t**, size_t*, size_t*);
+    static void (*cm_complete)(int, uint8_t*, size_t, CUpti_BufferCallbackCompleteInfo*);
+    #define CM_CALLBACKS(n) \\
+        static void cm_request_##n( \\
+            uint8_t** data, size_t* size, size_t* most, CUpti_BufferCallbackRequestInfo* info \\
+        ) { cm_request(n, data, size, most); } \\
+        static void cm_complete_##n( \\
+            uint8_t* data, size_t size, size_t filled, CUpti_BufferCallbackCompleteInfo* info \\
+        ) { cm_complete(n, data, filled, info); } \\
+        static void cm_classic_request_##n(uint8_t** data, size_t* size, size_t* most) \\
+            { cm_request(n, data, size, most); } \\
+        static void cm_classic_complete_##n( \\
+            CUcontext context, uint32_t stream, uint8_t* data, size_t size, size_t filled \\
+        ) { cm_complete(n, data, filled, NULL); }
+    #define CM_ROW(n) \\
+        {cm_request_##n, cm_complete_##n, cm_classic_request_##n, cm_classic_complete_##n},
+    #define CM_EACH_LANE(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
+    CM_EACH_LANE(CM_CALLBACKS)
+    static void* cm_callbacks[][4] = {CM_EACH_LANE(CM_ROW)};
+    """
+    void (*cm_request)(int, uint8_t**, size_t*, size_t*) noexcept nogil
+    void (*cm_complete)(int, uint8_t*, size_t, CUpti_BufferCallbackCompleteInfo*) noexcept nogil
+    void* cm_callbacks[LANES][4]
+
+
+cdef struct Call:
+    uint32_t kind
+    uint32_t cbid
+    int64_t start
+    int64_t end
+    uint32_t thread_id
+    uint32_t correlation_id
+
+
+cdef struct CallLayout:
+    KindLayout kind
+    FieldLayout fields[6]
+
+
+cdef Lane lanes[LANES]
+cdef size_t next_lane
+cdef CallLayout call_layouts[2]
+cdef int64_t LONGEST_CALL_NS = 30 * 86_400 * <int64_t>1_000_000_000
+
+
+cdef Lane* lane_claim() noexcept nogil:
+    """The free lane that has rested longest, or null. Called with the GIL."""
+    global next_lane
+    cdef Lane* lane
+    for _ in range(LANES):
+        lane = &lanes[next_lane]
+        next_lane = (next_lane + 1) % LANES
+        if not lane.claimed:
+            lane.claimed = True
+            return lane
+    return NULL
+
+
+cdef dict lane_callbacks(Lane* lane):
+    """The addresses to give CUPTI, a pair for each use."""
+    cdef void** row = cm_callbacks[lane - &lanes[0]]
+    return {
+        "v2": (<size_t>row[0], <size_t>row[1]),
+        "classic": (<size_t>row[2], <size_t>row[3]),
+        "calls": (<size_t>log_call, <size_t>lane),
+    }
+
+
+cdef Buffer* acquire(Lane* lane) noexcept nogil:
+    """A buffer, if the most generous monitor allows one: a stalled one must not starve others."""
+    cdef size_t limit = lane.fixed_limit
+    cdef Window* window = lane.windows
+    cdef Buffer* buffer
+    while window:
+        limit = max(limit, (<Decoder>window.decoder).budget.pool_allowance())
+        window = window.next
+    buffer = pool_acquire(&lane.pool, limit) if lane.open else NULL
+    charge(lane)
+    return buffer
+
+
+cdef void lane_release(Lane* lane, Buffer* buffer) noexcept nogil:
+    pool_release(&lane.pool, buffer)
+    charge(lane)
+
+
+cdef void charge(Lane* lane) noexcept nogil:
+    cdef Window* window = lane.windows
+    while window:
+        atomic_set(&(<Decoder>window.decoder).budget.pool, lane.pool.allocated)
+        window = window.next
+
+
+cdef void submit(Lane* lane, Buffer* buffer) noexcept nogil:
+    queue_push(&lane.ready, buffer)
+    lane.submitted += 1
+    pthread_cond_broadcast(&lane.work)
+
+
+cdef void request(int index, uint8_t** data, size_t* size, size_t* most) noexcept nogil:
+    """Lend CUPTI a buffer. Given none, it drops records and counts them."""
+    cdef Lane* lane = &lanes[index]
+    pthread_mutex_lock(&lane.lock)
+    cdef Buffer* buffer = acquire(lane)
+    data[0] = buffer.data if buffer else NULL
+    size[0] = buffer.size if buffer else 0
+    most[0] = 0
+    if buffer:
+        queue_push(&lane.lent, buffer)
+    pthread_mutex_unlock(&lane.lock)
+
+
+cdef void complete(
+    int index, uint8_t* data, size_t filled, CUpti_BufferCallbackCompleteInfo* info
+) noexcept nogil:
+    cdef Lane* lane = &lanes[index]
+    cdef uint64_t turn
+    pthread_mutex_lock(&lane.lock)
+    cdef Buffer* buffer = queue_remove(&lane.lent, data)
+    if buffer:
+        buffer.filled = min(filled, buffer.size)
+        if info and info.ppRecordLayouts:
+            copy_layout(buffer, info)
+        submit(lane, buffer)
+        turn = lane.submitted
+        while lane.synchronous and lane.open and lane.decoded < turn:
+            pthread_cond_wait(&lane.progress, &lane.lock)
+    pthread_mutex_unlock(&lane.lock)
+
+
+cdef inline uint32_t clamped(size_t value) noexcept nogil:
+    return min(value, <size_t>0xFFFFFFFFU)
+
+
+cdef void copy_layout(Buffer* buffer, CUpti_BufferCallbackCompleteInfo* info) noexcept nogil:
+    """CUPTI's layouts are valid only during the callback."""
+    cdef size_t size = 0, kind, i, step
+    cdef CUpti_ActivityRecordLayout* layout
+    cdef CUpti_ActivityFieldLayoutEntry* entry
+    cdef KindLayout* header
+    cdef FieldLayout* fields
+    for kind in range(info.numRecordLayouts):
+        layout = info.ppRecordLayouts[kind]
+        if layout and layout.pEntries:
+            size += sizeof(KindLayout) + layout.numFields * sizeof(FieldLayout)
+    buffer.layout = <uint32_t*>malloc(size)
+    if buffer.layout == NULL:
+        return
+    buffer.layout_words = size // 4
+    header = <KindLayout*>buffer.layout
+    for kind in range(info.numRecordLayouts):
+        layout = info.ppRecordLayouts[kind]
+        if layout and layout.pEntries:
+            header[0] = KindLayout(kind, clamped(layout.recordSize), layout.numFields)
+            fields = <FieldLayout*>(header + 1)
+            entry = layout.pEntries
+            for i in range(layout.numFields):
+                fields[i] = FieldLayout(
+                    entry.fieldId, clamped(entry.offset), clamped(entry.size), 0
+                )
+                # A newer CUPTI's entries may be longer than the headers say.
+                step = max(entry.structSize, sizeof(CUpti_ActivityFieldLayoutEntry))
+                entry = <CUpti_ActivityFieldLayoutEntry*>(<char*>entry + step)
+            header = <KindLayout*>(fields + layout.numFields)
+
+
+cdef void log_call(
+    void* userdata, CUpti_CallbackDomain domain, uint32_t cbid, const void* details
+) noexcept nogil:
+    """The subscriber callback: note an API call, for less than CUPTI's own API records cost."""
+    cdef Lane* lane = <Lane*>userdata
+    cdef const CUpti_CallbackData* data = <const CUpti_CallbackData*>details
+    cdef bint runtime = domain == CUPTI_CB_DOMAIN_RUNTIME_API
+    cdef ThreadState* thread = this_thread()
+    cdef Call call
+    if runtime:
+        thread.runtime_call = data.correlationId
+    elif domain != CUPTI_CB_DOMAIN_DRIVER_API or data.correlationId == thread.runtime_call:
+        return  # The driver call that a runtime call makes has the same correlation id.
+    call.end = now()
+    if data.callbackSite == CUPTI_API_ENTER:
+        data.correlationData[0] = call.end
+        return
+    call.start = data.correlationData[0]
+    if not call.end - LONGEST_CALL_NS < call.start <= call.end:
+        call.start = call.end  # The call began before the callback was enabled.
+    call.kind = CUPTI_ACTIVITY_KIND_RUNTIME if runtime else CUPTI_ACTIVITY_KIND_DRIVER
+    call.cbid = cbid
+    call.thread_id = thread.id
+    call.correlation_id = data.correlationId
+
+    pthread_mutex_lock(&lane.lock)
+    if lane.call_log == NULL:
+        lane.call_log = acquire(lane)
+    cdef Buffer* log = lane.call_log
+    if log:
+        (<Call*>(log.data + log.filled))[0] = call
+        log.filled += sizeof(Call)
+        if log.filled + sizeof(Call) > log.size:
+            lane_submit_calls(lane)
+    else:
+        lane.dropped_calls += 1
+    pthread_mutex_unlock(&lane.lock)
+
+
+cdef void lane_submit_calls(Lane* lane) noexcept nogil:
+    if lane.call_log:
+        lane.call_log.is_call_log = True
+        submit(lane, lane.call_log)
+        lane.call_log = NULL
+
+
+cdef void* lane_decode(void* argument) noexcept nogil:
+    """The decoding thread: runs until the lane is closed and nothing is left."""
+    cdef Lane* lane = <Lane*>argument
+    cdef Buffer* buffer
+    pthread_mutex_lock(&lane.lock)
+    while lane.open or lane.ready.first:
+        if lane.ready.first == NULL:
+            pthread_cond_wait(&lane.work, &lane.lock)
+            continue
+        buffer = queue_remove(&lane.ready, lane.ready.first.data)
+        pthread_mutex_unlock(&lane.lock)
+        distribute(lane, buffer)
+        pthread_mutex_lock(&lane.lock)
+        lane_release(lane, buffer)
+        lane.decoded += 1
+        pthread_cond_broadcast(&lane.progress)
+    pthread_mutex_unlock(&lane.lock)
+    return NULL
+
+
+cdef void distribute(Lane* lane, Buffer* buffer) noexcept nogil:
+    cdef const uint32_t* layout = buffer.layout
+    cdef size_t words = buffer.layout_words
+    if buffer.is_call_log:
+        layout, words = <uint32_t*>call_layouts, sizeof(call_layouts) // 4
+    elif lane.classic_words:
+        layout, words = lane.classic_layout, lane.classic_words
+    pthread_mutex_lock(&lane.decoding)
+    cdef Window* window = lane.windows
+    while window:
+        if buffer.filled and window.first <= buffer.serial < window.last:
+            (<Decoder>window.decoder).decode(
+                CALL_LOG if buffer.is_call_log else ACTIVITY, buffer.data, buffer.filled, layout,
+                words
+            )
+        window = window.next
+    pthread_mutex_unlock(&lane.decoding)
+
+
+cdef void reset_lanes() noexcept nogil:
+    """At import, and in a forked child: there the threads are gone and locks may be held."""
+    cdef size_t i
+    cdef bint claimed
+    forget_thread()
+    for i in range(LANES):
+        claimed = lanes[i].claimed
+        memset(&lanes[i], 0, sizeof(Lane))
+        lanes[i].claimed = claimed
+        pthread_mutex_init(&lanes[i].decoding, NULL)
+        pthread_mutex_init(&lanes[i].lock, NULL)
+        pthread_cond_init(&lanes[i].work, NULL)
+        pthread_cond_init(&lanes[i].progress, NULL)
+
+
+cdef CallLayout call_layout(uint32_t kind) noexcept:
+    cdef Call call
+    cdef char* base = <char*>&call
+    cdef CallLayout layout
+    layout.kind = KindLayout(kind, sizeof(Call), 6)
+    layout.fields[0] = FieldLayout(API_FIELD_KIND, <char*>&call.kind - base, 4, 0)
+    layout.fields[1] = FieldLayout(API_FIELD_CBID, <char*>&call.cbid - base, 4, 0)
+    layout.fields[2] = FieldLayout(API_FIELD_START, <char*>&call.start - base, 8, 0)
+    layout.fields[3] = FieldLayout(API_FIELD_END, <char*>&call.end - base, 8, 0)
+    layout.fields[4] = FieldLayout(API_FIELD_THREAD_ID, <char*>&call.thread_id - base, 4, 0)
+    layout.fields[5] = FieldLayout(
+        API_FIELD_CORRELATION_ID, <char*>&call.correlation_id - base, 4, 0
+    )
+    return layout
+
+
+cm_request = request
+cm_complete = complete
+call_layouts[0] = call_layout(CUPTI_ACTIVITY_KIND_RUNTIME)
+call_layouts[1] = call_layout(CUPTI_ACTIVITY_KIND_DRIVER)
+reset_lanes()
+pthread_atfork(NULL, NULL, reset_lanes)

@@ -1,0 +1,28 @@
+cimport cython
+from libc.stdint cimport uint8_t
+
+cdef enum:
+    # The decoder moves 16 bytes at a time, so it may touch this much past a record or a row.
+    SLACK = 16
+
+
+@cython.final
+cdef class Budget:
+    cdef readonly size_t limit
+    cdef size_t rows
+    cdef size_t pool
+
+    cdef bint reserve(self, size_t size) noexcept nogil
+    cdef void release(self, size_t size) noexcept nogil
+    cdef size_t pool_allowance(self) noexcept nogil
+
+
+cdef struct Block:
+    uint8_t* data
+    size_t used
+    size_t reserved  # Charged to the budget.
+    size_t capacity  # Allocated. Pages past `reserved` are untouched.
+
+
+cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil
+cdef object block_take(Block* block, Budget budget)

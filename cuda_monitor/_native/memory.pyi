@@ -1,0 +1,9 @@
+from typing import final
+
+@final
+class Budget:
+    def __init__(self, limit: int) -> None: ...
+    @property
+    def limit(self) -> int: ...
+    @property
+    def used(self) -> int: ...

@@ -1,0 +1,1 @@
+READS: dict[str, int]

@@ -1,0 +1,115 @@
+"""Compile the columns that a monitor wants, and one record layout, into a plan.
+
+Most of a row is filled by moves: load 16 bytes, mask them, store 16 bytes. They run in order of
+their targets and cover the whole row, so each overwrites the spill of the one before, and
+padding comes out zero. Steps then fill in whatever is not a plain copy.
+"""
+
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memset
+
+READS = {
+    "copy": COPY,
+    "signed": SIGNED,
+    "string": STRING,
+    "call_name": CALL_NAME,
+    "part": PART,
+    "pointee": POINTEE,
+    "words": WORDS,
+}
+
+
+cdef void plan_clear(Plan* plan) noexcept nogil:
+    free(plan.moves)
+    free(plan.steps)
+    memset(plan, 0, sizeof(Plan))
+
+
+cdef void plan_compile(
+    Plan* plan, const KindLayout* layout, Column* columns, size_t count, size_t row_size, int gate
+) noexcept nogil:
+    """Fill an empty plan. It is not `readable` if the layout makes no sense for the columns."""
+    cdef int* sources = <int*>malloc(row_size * sizeof(int))
+    cdef const FieldLayout* gate_field = lookup(layout, gate)
+    cdef size_t i
+    plan.moves = <Move*>calloc(row_size, sizeof(Move))
+    plan.steps = <Step*>calloc(count, sizeof(Step))
+    if sources and plan.moves and plan.steps and is_sound(layout):
+        memset(sources, -1, row_size * sizeof(int))
+        plan.readable = True
+        plan.gate_source = <int>gate_field.offset if gate_field and gate_field.size >= 4 else -1
+        for i in range(count):
+            plan.readable &= add_column(plan, layout, &columns[i], sources)
+        add_moves(plan, sources, row_size)
+    free(sources)
+
+
+cdef bint is_sound(const KindLayout* layout) noexcept nogil:
+    cdef const FieldLayout* fields = <const FieldLayout*>(layout + 1)
+    cdef size_t i
+    for i in range(layout.field_count):
+        if <size_t>fields[i].offset + fields[i].size > layout.stride:
+            return False
+    return True
+
+
+cdef const FieldLayout* lookup(const KindLayout* layout, int field) noexcept nogil:
+    cdef const FieldLayout* fields = <const FieldLayout*>(layout + 1)
+    cdef size_t i
+    for i in range(layout.field_count if field >= 0 else 0):
+        if fields[i].field == <uint32_t>field and fields[i].size:
+            return &fields[i]
+    return NULL
+
+
+cdef bint add_column(
+    Plan* plan, const KindLayout* layout, Column* column, int* sources
+) noexcept nogil:
+    """Note in `sources` where the column's bytes come from, and add any step that it needs."""
+    cdef const FieldLayout* field = lookup(layout, column.field)
+    cdef const FieldLayout* guard = lookup(layout, column.guard)
+    cdef Read read = column.read
+    cdef size_t i
+    if field == NULL or (column.guard >= 0 and guard == NULL):
+        column.absent = True
+        return True
+    if guard and guard.size < 4:
+        return False
+    if read == COPY or read == SIGNED:
+        if field.half:
+            read = LOW_HALF if field.half == 1 else HIGH_HALF
+        else:
+            for i in range(min(field.size, column.size)):
+                sources[column.offset + i] = field.offset + i
+            if field.size > column.size:
+                read = NARROW
+            elif field.size == column.size or read == COPY:
+                return True
+    elif read == PART:
+        if column.skip + column.size > field.size:
+            return False
+    elif field.size != (4 if read == CALL_NAME else sizeof(void*)):
+        return False
+    plan.steps[plan.step_count] = Step(
+        column, read, field.offset, field.size, column.offset, <int>guard.offset if guard else -1
+    )
+    plan.step_count += 1
+    return True
+
+
+cdef void add_moves(Plan* plan, const int* sources, size_t row_size) noexcept nogil:
+    cdef size_t target = 0, length
+    cdef Move* move
+    while target < row_size:
+        move = &plan.moves[plan.move_count]
+        plan.move_count += 1
+        move.source = max(sources[target], 0)
+        move.target = target
+        length = 0
+        while length < 16 and target + length < row_size:
+            if sources[target + length] == <int>(move.source + length):
+                move.mask[length] = 0xFF
+            elif sources[target + length] >= 0:
+                break
+            length += 1
+        target += length

@@ -1,0 +1,32 @@
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+
+
+cdef struct Buffer:
+    Buffer* next
+    uint8_t* data
+    size_t size
+    size_t filled
+    uint64_t serial  # Counts up in the order in which buffers were handed out.
+    bint is_call_log
+    uint32_t* layout
+    size_t layout_words
+
+
+cdef struct Queue:
+    Buffer* first
+    Buffer* last
+
+
+cdef struct Pool:
+    size_t buffer_size
+    size_t allocated
+    uint64_t next_serial
+    Buffer* idle
+    size_t idle_count
+
+
+cdef void queue_push(Queue* queue, Buffer* buffer) noexcept nogil
+cdef Buffer* queue_remove(Queue* queue, const uint8_t* data) noexcept nogil
+cdef Buffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil
+cdef void pool_release(Pool* pool, Buffer* buffer) noexcept nogil
+cdef void pool_trim(Pool* pool, size_t keep) noexcept nogil

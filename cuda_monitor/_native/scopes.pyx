@@ -1,0 +1,324 @@
+"""The fast part of `cm.scope`: the list of open scopes, and each monitor's log of closed ones.
+
+The GIL guards everything here.
+"""
+
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy, memset
+
+from cuda_monitor._native.memory cimport Block, Budget, block_extend, block_take
+from cuda_monitor._native.system cimport forget_thread, now, pthread_atfork, this_thread
+
+import sys
+
+from cuda_monitor.tables.schema import SOURCE_SCOPE, SOURCE_TASK
+
+
+# Rows of the `ranges` and `task_runs` tables.
+cdef struct Range:
+    int64_t start
+    int64_t end
+    uint64_t thread_id
+    uint64_t id
+    uint32_t name_id
+    uint32_t metadata_id
+    uint32_t domain_id
+    uint8_t source
+
+
+cdef struct Run:
+    int64_t start
+    int64_t end
+    uint64_t thread_id
+    uint64_t range_id
+    uint32_t name_id
+
+
+cdef size_t STRING_OVERHEAD = 128
+cdef uint8_t PLAIN = SOURCE_SCOPE, SUSPENDED = SOURCE_TASK
+cdef dict modules = sys.modules
+cdef list logs = []
+cdef object get_running_loop = None
+cdef object enter_task = None, encode_metadata = None, decorate = None
+cdef PyObject* newest = NULL
+cdef uint64_t last_id = 0
+
+
+def configure(on_enter_task, on_metadata, on_decorate):
+    """Plug in the parts that are written in Python."""
+    global enter_task, encode_metadata, decorate
+    enter_task, encode_metadata, decorate = on_enter_task, on_metadata, on_decorate
+
+
+cdef object running_loop():
+    global get_running_loop
+    if get_running_loop is None:
+        if "asyncio" not in modules:
+            return None
+        get_running_loop = getattr(modules["asyncio"], "_get_running_loop", None)
+    return None if get_running_loop is None else get_running_loop()
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Scope:
+    """Names the GPU work that is launched inside it. A context manager and a decorator."""
+
+    cdef readonly str name
+    cdef dict metadata
+    cdef str metadata_text
+    cdef PyObject* older  # Neighbours in the list of open scopes, which owns no references.
+    cdef PyObject* newer
+    cdef readonly bint is_open
+    cdef bint was_suspended
+    cdef uint64_t id
+    cdef uint32_t thread_id
+    cdef int64_t start  # 0 if nothing was recording then.
+    cdef int64_t resumed  # -1 while its task is suspended.
+    cdef object task_exit
+    cdef list copies  # For entries made while it is open: by recursion, threads or tasks.
+
+    def __dealloc__(self):
+        if self.is_open:
+            unlink(self)
+
+    def __repr__(self):
+        return f"cm.scope({self.name!r})"
+
+    def __call__(self, function):
+        return decorate(self.name, self.metadata or {}, function)
+
+    def __enter__(self):
+        cdef Scope entry = self
+        if self.is_open:
+            entry = new_scope(self.name, self.metadata)
+            if self.copies is None:
+                self.copies = []
+            self.copies.append(entry)
+        link(entry)
+        if logs:
+            loop = running_loop()
+            if loop is not None:
+                entry.task_exit = enter_task(entry, loop)
+            entry.start = entry.resumed = now()
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        cdef Scope entry = self.own_entry() if self.copies else self
+        if not entry.is_open:
+            return
+        if logs:
+            entry.write(logs, now())
+        unlink(entry)
+        if entry.task_exit is not None:
+            task_exit, entry.task_exit = entry.task_exit, None
+            task_exit()
+
+    cdef Scope own_entry(self):
+        """The newest entry that is running on this thread."""
+        cdef uint32_t thread_id = this_thread().id
+        cdef Scope entry
+        for entry in self.copies[::-1]:
+            if entry.thread_id == thread_id and entry.resumed >= 0:
+                self.copies.remove(entry)
+                return entry
+        return self if self.is_open else self.copies.pop()
+
+    def _suspend(self):
+        """Its task has yielded: what the thread launches now is not inside it."""
+        if self.is_open and self.resumed >= 0:
+            self.was_suspended = True
+            self.write_run(logs, now())
+            self.resumed = -1
+
+    def _resume(self):
+        if self.resumed < 0:
+            self.resumed = now()
+
+    cdef write(self, list targets, int64_t end):
+        cdef Range row
+        cdef ScopeLog log
+        if self.metadata and self.metadata_text is None:
+            self.metadata_text = encode_metadata(self.metadata)
+        memset(&row, 0, sizeof(row))
+        row.thread_id = self.thread_id
+        row.id = self.id
+        row.source = SUSPENDED if self.was_suspended else PLAIN
+        for log in targets:
+            row.start = max(self.start, log.since)
+            row.end = max(end, row.start)
+            if log.intern(self.name, &row.name_id) and log.intern(
+                self.metadata_text, &row.metadata_id
+            ):
+                log.append(&log.ranges, &row, sizeof(row))
+        if self.was_suspended and self.resumed >= 0:
+            self.write_run(targets, end)
+
+    cdef write_run(self, list targets, int64_t end):
+        cdef Run row
+        cdef ScopeLog log
+        memset(&row, 0, sizeof(row))
+        row.thread_id = self.thread_id
+        row.range_id = self.id
+        for log in targets:
+            row.start = max(self.resumed, log.since)
+            row.end = max(end, row.start)
+            if log.intern(self.name, &row.name_id):
+                log.append(&log.runs, &row, sizeof(row))
+
+
+cdef inline Scope new_scope(str name, dict metadata):
+    cdef Scope result = Scope.__new__(Scope)
+    result.name = name
+    result.metadata = metadata
+    return result
+
+
+def scope(name, /, **metadata):
+    """Name the GPU work launched inside a `with` block or a decorated function.
+
+    Scopes nest, belong to their thread or asyncio task, and cost almost nothing while nothing
+    records. `metadata` is stored with the scope as JSON.
+    """
+    if type(name) is not str:
+        if callable(name):
+            return decorate(getattr(name, "__qualname__", repr(name)), metadata, name)
+        name = "".join(str(name))  # A plain str, also from a subclass.
+    return new_scope(name, metadata)
+
+
+cdef inline void link(Scope entry) noexcept:
+    global newest, last_id
+    last_id += 1
+    entry.id = last_id
+    entry.thread_id = this_thread().id
+    entry.start = entry.resumed = 0
+    entry.was_suspended = False
+    entry.is_open = True
+    entry.older = newest
+    entry.newer = NULL
+    if newest:
+        (<Scope>newest).newer = <PyObject*>entry
+    newest = <PyObject*>entry
+
+
+cdef inline void unlink(Scope entry) noexcept:
+    global newest
+    entry.is_open = False
+    if entry.older:
+        (<Scope>entry.older).newer = entry.newer
+    if entry.newer:
+        (<Scope>entry.newer).older = entry.older
+    else:
+        newest = entry.older
+
+
+cdef list open_entries():
+    """The open scopes, oldest first."""
+    cdef list entries = []
+    cdef PyObject* entry = newest
+    while entry:
+        entries.append(<Scope>entry)
+        entry = (<Scope>entry).older
+    return entries[::-1]
+
+
+def open_scopes():
+    """(thread id, name, start) of each open scope, oldest first. An unknown start is 0."""
+    cdef Scope entry
+    return [(entry.thread_id, entry.name, entry.start) for entry in open_entries()]
+
+
+def after_fork():
+    """In a child: nothing records, and only this thread's scopes live on."""
+    global logs
+    cdef Scope entry
+    cdef uint32_t parent_thread = forking_thread
+    logs = []
+    for entry in open_entries():
+        if entry.thread_id == parent_thread:
+            entry.thread_id = this_thread().id
+        else:
+            unlink(entry)
+
+
+cdef uint32_t forking_thread
+
+
+cdef void note_fork() noexcept nogil:
+    global forking_thread
+    forking_thread = this_thread().id
+    forget_thread()
+
+
+@cython.final
+cdef class ScopeLog:
+    """The scopes that closed while one monitor recorded."""
+
+    cdef Budget budget
+    cdef Block ranges
+    cdef Block runs
+    cdef dict ids
+    cdef size_t string_bytes
+    cdef size_t dropped
+    cdef int64_t since
+
+    def __cinit__(self, Budget budget not None, int64_t since):
+        self.budget = budget
+        self.since = since
+        self.ids = {"": 0}
+
+    def __dealloc__(self):
+        free(self.ranges.data)
+        free(self.runs.data)
+
+    def start(self):
+        """Log every scope that closes from now on."""
+        global logs
+        logs = [*logs, self]
+
+    def stop(self):
+        """Log the open scopes as if they closed now, and no more after."""
+        global logs
+        if self in logs:
+            logs = [log for log in logs if log is not self]
+            self.add_open()
+
+    def add_open(self):
+        """Log the open scopes as if they closed now."""
+        cdef int64_t end = now()
+        cdef Scope entry
+        for entry in open_entries():
+            entry.write([self], end)
+
+    def take(self):
+        """Give up what was logged: (ranges' memory, runs' memory, strings, dropped)."""
+        ids, self.ids = self.ids, {"": 0}
+        self.budget.release(self.string_bytes)
+        dropped, self.dropped, self.string_bytes = self.dropped, 0, 0
+        ranges = block_take(&self.ranges, self.budget)
+        return ranges, block_take(&self.runs, self.budget), list(ids), dropped
+
+    cdef bint intern(self, str text, uint32_t* string_id) except -1:
+        found = 0 if text is None else self.ids.get(text)
+        if found is None:
+            if not self.budget.reserve(STRING_OVERHEAD + len(text)):
+                self.dropped += 1
+                return False
+            self.string_bytes += STRING_OVERHEAD + len(text)
+            found = self.ids[text] = len(self.ids)
+        string_id[0] = found
+        return True
+
+    cdef void append(self, Block* block, const void* row, size_t size) noexcept:
+        if block_extend(block, self.budget, size):
+            memcpy(block.data + block.used, row, size)
+            block.used += size
+        else:
+            self.dropped += 1
+
+
+pthread_atfork(NULL, NULL, note_fork)

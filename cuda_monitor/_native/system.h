@@ -1,0 +1,99 @@
+/* What Cython cannot say: vector moves, thread-local storage and reads that race on purpose. */
+#ifndef CUDA_MONITOR_SYSTEM_H
+#define CUDA_MONITOR_SYSTEM_H
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef uint64_t cm_vector __attribute__((vector_size(16)));
+
+static inline void cm_move16(uint8_t *to, const uint8_t *from, const uint8_t *mask) {
+    cm_vector value, keep;
+    memcpy(&value, from, 16);
+    memcpy(&keep, mask, 16);
+    value &= keep;
+    memcpy(to, &value, 16);
+}
+
+static inline uint32_t cm_load32(const uint8_t *from) {
+    uint32_t value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+static inline uint64_t cm_load64(const uint8_t *from) {
+    uint64_t value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+static inline void cm_store32(uint8_t *to, uint32_t value) { memcpy(to, &value, sizeof value); }
+
+static inline size_t cm_atomic_get(size_t *at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
+
+static inline void cm_atomic_set(size_t *at, size_t value) {
+    __atomic_store_n(at, value, __ATOMIC_RELAXED);
+}
+
+static inline size_t cm_atomic_add(size_t *at, size_t amount) {
+    return __atomic_add_fetch(at, amount, __ATOMIC_RELAXED);
+}
+
+/* A checksum of memory that CUPTI may be writing. Only whether it is 0, or changes, is used. */
+__attribute__((no_sanitize_thread, unused))
+static uint64_t cm_peek(const uint8_t *from, size_t size) {
+    const volatile uint64_t *words = (const volatile uint64_t *)from;
+    uint64_t sum = 0;
+    for (size_t i = 0; i < size / 8; i++) sum = sum * 31 + words[i];
+    return sum;
+}
+
+/* Faulting pages in with one call is much cheaper than one fault each. Older kernels refuse. */
+static inline void cm_prefault(uint8_t *from, size_t size) {
+#ifdef MADV_POPULATE_WRITE
+    uintptr_t offset = (uintptr_t)from % (uintptr_t)getpagesize();
+    madvise(from - offset, size + offset, MADV_POPULATE_WRITE);
+#endif
+}
+
+/* The clock of CUPTI's timestamps. */
+static inline int64_t cm_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+typedef struct {
+    uint32_t id;
+    uint32_t runtime_call; /* The correlation id of the last runtime call that was entered. */
+} cm_thread_state;
+
+static __thread cm_thread_state cm_this_thread;
+
+static inline cm_thread_state *cm_thread(void) {
+    cm_thread_state *state = &cm_this_thread;
+    if (!state->id) state->id = (uint32_t)syscall(SYS_gettid);
+    return state;
+}
+
+/* Each module that calls cm_thread has its own copy of the state, and calls this after a fork. */
+static inline void cm_forget_thread(void) { cm_this_thread.id = 0; }
+
+/* A thread that takes none of the program's signals. */
+static inline int cm_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!error) pthread_setname_np(*thread, "cuda-monitor");
+    return error;
+}
+
+#endif

@@ -1,0 +1,64 @@
+"""Runtime and driver calls: their names, and which of them are noise or matter most."""
+
+from __future__ import annotations
+
+import operator
+import re
+from functools import cache
+
+from cuda_monitor._errors import UsageError
+from cuda_monitor._support import unknown_name
+from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain
+from cuda_monitor.cupti._records import CALLS
+from cuda_monitor.cupti._values import Named
+
+DOMAINS = {
+    ActivityKind.RUNTIME: CallbackDomain.RUNTIME_API,
+    ActivityKind.DRIVER: CallbackDomain.DRIVER_API,
+}
+
+# Bookkeeping that frameworks do several times a launch.
+_NOISY = re.compile(
+    r"cuda(GetDevice|SetDevice|GetLastError|PeekAtLastError|StreamIsCapturing)"
+    r"|cu(KernelGetName|KernelGetAttribute|CtxGetCurrent|CtxGetDevice|DevicePrimaryCtxGetState"
+    r"|GetProcAddress|PointerGetAttributes?)"
+)
+# Calls that give the GPU work, wait for it, or are slow enough to leave it idle.
+_ESSENTIAL = re.compile(
+    r"cu(da)?(Launch(?!HostFunc)\w*|Graph(Launch|Instantiate\w*)|Mem(cpy|set)\w*|MemPrefetch\w*"
+    r"|\w+Synchronize|Malloc\w*|Free\w*|HostAlloc|Host(Un)?[Rr]egister"
+    r"|Mem(Alloc\w*|Free\w*|HostAlloc|Host(Un)?[Rr]egister|Create|Release|Map|Unmap)"
+    r"|(Module|Library)Load\w*|LinkComplete)"
+)
+
+
+@cache
+def names(kind: int) -> dict[int, str]:
+    """Each call's name by its number, without version and per-thread-stream suffixes."""
+    if kind not in CALLS:
+        raise UsageError("Only the RUNTIME and DRIVER kinds have calls.")
+    suffixes = re.compile(r"(_v\d+|_ptsz|_ptds)+$")
+    return {number: suffixes.sub("", name) for number, name in CALLS[kind].items()}
+
+
+def numbers(kind: int, call: Named) -> list[int]:
+    """The numbers of a call. A plain name means all its versions."""
+    known = names(kind)
+    if not isinstance(call, str):
+        return [operator.index(call)]
+    found = [number for number, name in known.items() if call in (name, CALLS[kind][number])]
+    if not found:
+        raise unknown_name("call", call, known.values())
+    return found
+
+
+@cache
+def noisy(kind: int) -> frozenset[int]:
+    """The calls that are not recorded unless asked for."""
+    return frozenset(number for number, name in names(kind).items() if _NOISY.fullmatch(name))
+
+
+@cache
+def essential(kind: int) -> frozenset[int]:
+    """The calls that attribution and advice need."""
+    return frozenset(number for number, name in names(kind).items() if _ESSENTIAL.fullmatch(name))

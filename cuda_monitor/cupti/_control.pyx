@@ -1,0 +1,59 @@
+"""CUPTI calls that concern the whole process."""
+
+from libc.stdint cimport uint32_t
+
+from cuda_monitor.cupti cimport _abi as abi
+
+from cuda_monitor.cupti._values import check
+from cuda_monitor.cupti.library import load
+
+
+def version():
+    """The library's version: 130401 for 13.4 update 1. Before 13.0 it is a serial number."""
+    cdef uint32_t number = 0
+    load()
+    check("cuptiGetVersion", abi.cuptiGetVersion(&number))
+    return number
+
+
+def result_string(int result):
+    """The library's own name for a result code."""
+    cdef const char* text = NULL
+    load()
+    check("cuptiGetResultString", abi.cuptiGetResultString(<abi.CUptiResult>result, &text))
+    return text.decode()
+
+
+def flush(*, bint forced=False):
+    """Deliver every subscriber's buffers in which all work has finished.
+
+    A forced flush delivers the others too. Their unfinished records have no times, and never will.
+    """
+    cdef uint32_t flag = abi.CUPTI_ACTIVITY_FLAG_FLUSH_FORCED if forced else 0
+    load()
+    with nogil:
+        result = abi.cuptiActivityFlushAll(flag)
+    check("cuptiActivityFlushAll", result)
+
+
+def finalize():
+    """Detach CUPTI from the process. This can destroy the CUDA context: see the manual first."""
+    load()
+    with nogil:
+        result = abi.cuptiFinalize()
+    check("cuptiFinalize", result)
+
+
+def set_flush_period(uint32_t milliseconds):
+    """How often CUPTI's own thread delivers full buffers. 0 leaves it to CUPTI."""
+    with nogil:
+        result = abi.cuptiActivityFlushPeriod(milliseconds)
+    check("cuptiActivityFlushPeriod", result)
+
+
+def enabled_kind_count():
+    """How many kinds all tools together have enabled. 0 where the library cannot tell."""
+    cdef uint32_t count = 0
+    with nogil:
+        result = abi.cuptiActivityGetEnabledKinds(NULL, NULL, NULL, &count)
+    return count if result == abi.CUPTI_SUCCESS else 0
