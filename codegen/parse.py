@@ -69,7 +69,9 @@ def parse(header: Path) -> Model:
             base = f"{header.stem}.{tag}"
         lengths = [item[0] for item in declarators if isinstance(item, list)]
         const = any("const" in qualifiers for qualifiers in c_type.type_quals)
-        return Declaration(name or "", base, declarators.count("*"), next(iter(lengths), None), const)
+        return Declaration(
+            name or "", base, declarators.count("*"), next(iter(lengths), None), const
+        )
 
     def declarations(items: Any) -> tuple[Declaration, ...]:
         found = (declaration(item[0], item[1]) for item in items)

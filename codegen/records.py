@@ -122,7 +122,11 @@ def _family(model: Model, enum: str, prefix: str, stem: str) -> Family:
 def _member(field: str, declared: Declaration, members: dict[str, Declaration]) -> str | None:
     """The member of a classic struct that holds a field. The comment's name can be wrong."""
     by_spelling = {path.lower(): path for path in members}
-    for path in (_MEMBERS.get(field), by_spelling.get(field.replace("_", "").lower()), declared.name):
+    for path in (
+        _MEMBERS.get(field),
+        by_spelling.get(field.replace("_", "").lower()),
+        declared.name,
+    ):
         if path in members:
             member = members[path]
             same_shape = (member.pointers, member.length) == (declared.pointers, declared.length)

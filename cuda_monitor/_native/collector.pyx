@@ -168,6 +168,13 @@ cdef class Collector:
             pthread_mutex_unlock(&lane.lock)
         return dropped
 
+    def next_serial(self):
+        """The serial of the next buffer to be handed out."""
+        cdef Lane* lane = self.locked()
+        cdef uint64_t serial = lane.pool.next_serial
+        pthread_mutex_unlock(&lane.lock)
+        return serial
+
     def pending(self, uint64_t before=UINT64_MAX):
         """How many buffers with records, and with a serial below `before`, CUPTI still holds."""
         cdef Lane* lane = self.locked()

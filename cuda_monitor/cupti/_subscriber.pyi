@@ -7,6 +7,8 @@ from typing_extensions import disjoint_base
 from cuda_monitor.cupti._handlers import Handler
 from cuda_monitor.cupti._values import Buffer, Named
 
+def has_other_users() -> bool: ...
+
 @disjoint_base
 class Subscriber:
     def __init__(

@@ -35,6 +35,12 @@ from cuda_monitor.cupti.library import load
 # CUPTI is given a key into this rather than a pointer, so that a late callback finds nothing.
 cdef dict subscribers = {}
 cdef object keys = itertools.count(1)
+cdef bint used_directly = False
+
+
+def has_other_users():
+    """Whether anything but a monitor has subscribed through this binding."""
+    return used_directly
 
 
 cdef str text(const char* pointer):
@@ -124,6 +130,8 @@ cdef class Subscriber:
         check("cuptiSubscribe" if _classic else "cuptiSubscribe_v2", result, detail)
         self.handle = handle
         if _callback is None:
+            global used_directly
+            used_directly = True
             subscribers[self.key] = self
 
     def __enter__(self):

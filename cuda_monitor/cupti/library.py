@@ -73,7 +73,9 @@ def _choose(driver: int) -> tuple[str, str]:
     loaded = _locate.loaded()
     if named := os.environ.get(_OVERRIDE):
         if not os.path.isfile(named):
-            raise UnavailableError(f"{_OVERRIDE} is {named!r}, which is not a file. Fix or unset it.")
+            raise UnavailableError(
+                f"{_OVERRIDE} is {named!r}, which is not a file. Fix or unset it."
+            )
         if loaded and os.path.realpath(named) not in loaded:
             warn(
                 f"{_OVERRIDE} names {named}, but {loaded[0]} is loaded already, and only one copy"

@@ -162,12 +162,12 @@ def concat(parts: Sequence[Tables]) -> Tables:
 
     arrays = merged([part.arrays for part in parts])
     context = merged([part.context for part in parts])
-    context = {name: _not_in(rows, arrays.get(name)) for name, rows in context.items()}
+    context = {name: not_in(rows, arrays.get(name)) for name, rows in context.items()}
     health = sum((part.health for part in parts), Health())
     return Tables(arrays, strings.build(), health, _merged_info(parts), context)
 
 
-def _not_in(context: Rows, own: Rows | None) -> Rows:
+def not_in(context: Rows, own: Rows | None) -> Rows:
     """The latest version of each context row that is not among the trace's own rows."""
     names = context.dtype.names or ()
     key = next((name for name in ("id", "correlation_id") if name in names), "start")

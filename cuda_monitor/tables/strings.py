@@ -34,6 +34,10 @@ class StringsBuilder:
             text = text.encode("utf-8", "backslashreplace").decode()
         return self._ids.setdefault(text, len(self._ids))
 
+    def find(self, text: str) -> int | None:
+        """The id of `text`, if it has one."""
+        return self._ids.get(text)
+
     def add_all(self, texts: Iterable[str]) -> NDArray[np.uint32]:
         """The id of each text: a map from another table's ids to this one's."""
         return np.fromiter(map(self.add, texts), np.uint32)

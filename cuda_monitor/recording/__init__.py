@@ -1,0 +1,5 @@
+"""Recording: monitors, scopes, and the CUPTI session that they share."""
+
+from cuda_monitor._native.scopes import open_scopes
+
+__all__ = ["open_scopes"]

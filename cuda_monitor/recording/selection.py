@@ -1,0 +1,163 @@
+"""Turn a `kinds` argument into the tables, CUPTI kinds and columns to record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+from cuda_monitor._errors import UsageError
+from cuda_monitor._support import unknown_name
+from cuda_monitor.cupti._enums import ActivityKind
+from cuda_monitor.cupti._records import FAMILIES, FAMILY_OF, Family
+from cuda_monitor.cupti._values import Named, member
+from cuda_monitor.tables import schema
+
+Kinds = Named | Iterable[Named] | Mapping[Any, Named | Iterable[Named] | None]
+
+PRESETS = ("gpu", "default", "graph", "full")
+NVTX_COLUMNS = ("flags", "timestamp", "id", "thread_id", "name_id", "domain_id")
+
+# These change how graphs are traced, or need configuring, so "full" leaves them out.
+_NOT_IN_FULL = ("graph_trace", "device_graph_trace", "unified_memory_counter")
+_NAMES = (*PRESETS, *schema.NAMES, *(kind.name.lower() for f in FAMILIES for kind in f.kinds))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What goes into one table. Whatever the user named is required; the rest is if possible."""
+
+    kinds: frozenset[ActivityKind] = frozenset()
+    columns: frozenset[str] = frozenset()
+    required_kinds: frozenset[ActivityKind] = frozenset()
+    required_columns: frozenset[str] = frozenset()
+
+    def __or__(self, other: Choice) -> Choice:
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Choice(*(mine | theirs for mine, theirs in pairs))
+
+
+@dataclass
+class Selection:
+    """Everything that one monitor records."""
+
+    tables: dict[str, Choice] = field(default_factory=dict)
+    all_calls: bool = False
+    """Every API call but the noisy ones, rather than the essential ones alone."""
+    nvtx: bool = False
+    keep_markers: bool = False
+    counters: bool = False
+
+    @property
+    def kinds(self) -> set[ActivityKind]:
+        return {kind for choice in self.tables.values() for kind in choice.kinds}
+
+    def is_required(self, kind: ActivityKind) -> bool:
+        return any(kind in choice.required_kinds for choice in self.tables.values())
+
+    def fields(self, kind: ActivityKind) -> list[int]:
+        """The field ids that a kind's columns need, in the order of the columns."""
+        family = FAMILY_OF[kind]
+        choice = self.tables.get(family.table, Choice())
+        names = schema.dtype(family.table, choice.columns).names or ()
+        recipes = [family.columns[name] for name in (*names, "cbid") if name in family.columns]
+        guards = [recipe.guard for recipe in recipes if recipe.guard is not None]
+        return list(dict.fromkeys([*(recipe.field for recipe in recipes), *guards]))
+
+    def add(self, table: str, choice: Choice) -> None:
+        self.tables[table] = self.tables.get(table, Choice()) | choice
+
+
+def parse(kinds: Kinds) -> Selection:
+    """The selection for a preset, a kind, a list of either, or a map from kinds to fields."""
+    if isinstance(kinds, Mapping):
+        requests = list(kinds.items())
+    else:
+        requests = [(item, None) for item in _as_list(kinds)]
+    if not requests:
+        raise UsageError(f"No kinds were selected. Name some, or a preset: {', '.join(PRESETS)}.")
+    selection = Selection()
+    for name, fields in requests:
+        word = name.lower() if isinstance(name, str) else None
+        if word is not None and word not in _NAMES:
+            raise unknown_name("kind or preset", name, _NAMES)
+        if word not in (*PRESETS, "ranges", "task_runs", "counters"):
+            _add_kind(selection, word or member(ActivityKind, name), fields)
+        elif fields is not None:
+            raise UsageError(f"{name!r} has no fields to select: map it to None.")
+        elif word in PRESETS:
+            _add_preset(selection, word)
+        else:
+            selection.counters |= word == "counters"
+            selection.nvtx |= word == "ranges"
+    if selection.nvtx:
+        selection.add("marker", Choice(_kinds_of("marker"), frozenset(NVTX_COLUMNS)))
+    return selection
+
+
+def _as_list(items: Named | Iterable[Named]) -> list[Named]:
+    return [items] if isinstance(items, str) or not isinstance(items, Iterable) else list(items)
+
+
+def _kinds_of(table: str) -> frozenset[ActivityKind]:
+    # KERNEL, unlike CONCURRENT_KERNEL, makes the GPU run kernels one at a time.
+    kinds = {kind for family in FAMILIES if family.table == table for kind in family.kinds}
+    return frozenset(kinds - {ActivityKind.KERNEL})
+
+
+def _add_preset(selection: Selection, preset: str) -> None:
+    tables = ["kernels", "memcpys", "memsets"]
+    required = {ActivityKind.CONCURRENT_KERNEL, ActivityKind.GRAPH_TRACE}
+    if preset != "gpu":
+        tables += ["api_calls", "overhead", *["graph_trace"] * (preset == "graph")]
+        selection.nvtx = True
+    if preset == "full":
+        tables = [family.table for family in FAMILIES if family.table not in _NOT_IN_FULL]
+        selection.all_calls = selection.keep_markers = True
+    for table in tables:
+        columns = schema.columns(table) if preset == "full" else schema.usual_columns(table)
+        kinds = _kinds_of(table)
+        selection.add(table, Choice(kinds, frozenset(columns), kinds & required))
+
+
+def _add_kind(
+    selection: Selection, name: str | ActivityKind, fields: Named | Iterable[Named] | None
+) -> None:
+    if isinstance(name, str) and (name in schema.NAMES or name == "kernel"):
+        kinds = _kinds_of(schema.canonical(name))
+    else:
+        kinds = frozenset([member(ActivityKind, name)])
+    if not kinds <= FAMILY_OF.keys():
+        raise UsageError(f"Records of kind {name!r} have no fields that could be recorded.")
+    families = [FAMILY_OF[kind] for kind in sorted(kinds)]
+    table = families[0].table
+    required = kinds - {ActivityKind.MEMCPY2} or kinds
+    choice = Choice(kinds, frozenset(schema.usual_columns(table)), required)
+    if isinstance(fields, str) and fields == "all":
+        choice = replace(choice, columns=frozenset(c for f in families for c in f.columns))
+    elif fields is not None:
+        columns = frozenset(c for item in _as_list(fields) for c in _columns(families, item))
+        if not columns:
+            raise UsageError(f"No fields were selected for {table}. Name some, or pass 'all'.")
+        choice = replace(choice, columns=columns, required_columns=columns)
+    selection.add(table, choice)
+    selection.all_calls |= table == "api_calls"
+    selection.keep_markers |= table == "marker"
+
+
+def _columns(families: list[Family], wanted: Named) -> list[str]:
+    """The columns for a field or a column, by its name or its id."""
+    if isinstance(wanted, Enum):
+        wanted = wanted.name.rpartition("FIELD_")[2]
+    name = wanted if isinstance(wanted, str) else member(families[0].fields, wanted).name
+    for family in families:
+        if name.upper() in family.fields.__members__:
+            field_id = family.fields[name.upper()]
+            return [column for column, how in family.columns.items() if how.field == field_id]
+        if name.lower() in family.columns:
+            return [name.lower()]
+    known = [
+        n.lower() for family in families for n in (*family.columns, *family.fields.__members__)
+    ]
+    raise unknown_name(f"{families[0].table} field", wanted, known)

@@ -1,0 +1,290 @@
+"""The process's one CUPTI session: which sources exist, and which monitors each of them serves."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from cuda_monitor._errors import CuptiError, Error, UnavailableError, UsageError
+from cuda_monitor._native.memory import Budget
+from cuda_monitor._support import warn
+from cuda_monitor.cupti import _control, _subscriber, library
+from cuda_monitor.cupti._enums import ActivityKind, Result
+from cuda_monitor.recording import process, rivals, torch_profiler
+from cuda_monitor.recording.selection import Selection
+from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.source import Source
+from cuda_monitor.recording.source_classic import ClassicSource
+from cuda_monitor.recording.source_v2 import V2Source
+from cuda_monitor.tables import Health
+
+_FLUSH_PERIOD_MS = 50
+_HANDOVER_TIMEOUT = 30.0
+_ERROR_CHECK_PERIOD = 0.25
+_GRAPH_NODE_TABLES = {"kernels", "memcpys", "memsets"}
+
+
+@dataclass(eq=False)
+class Member:
+    """One monitor's place in the session."""
+
+    sink: Sink
+    source: Source | None
+    """None once it has left, and while another profiler has CUPTI."""
+    records: str
+    interrupted_by: str | None = None
+    problems: Health = field(default_factory=Health)
+    """What went wrong since the monitor last looked."""
+
+
+class Session:
+    """Starts and ends monitors' windows. A window is the run of buffers handed out during it."""
+
+    def __init__(self, *, forked_while_attached: bool = False) -> None:
+        self.lock = threading.RLock()
+        self.attached = forked_while_attached
+        self._forked_while_attached = forked_while_attached
+        self._members: list[Member] = []
+        self._sources: list[Source] = []
+        self._stopped_before = False
+        self._classic_only = False
+
+    def join(self, selection: Selection, budget: Budget) -> Member:
+        """Start recording a selection."""
+        library.load()
+        if self._forked_while_attached:
+            raise UnavailableError(
+                "This process was forked from one that had used CUPTI, which does not survive a"
+                " fork. Use the 'spawn' start method, or start monitors only after forking."
+            )
+        with self.lock:
+            rivals.require_no_profiler()
+            torch_profiler.make_way(lambda: current().pause(), lambda: current().resume())
+            self._require_one_graph_mode(selection)
+            source, sink = self._attach(selection, budget)
+            member = Member(sink, source, source.records)
+            self._members.append(member)
+            return member
+
+    def leave(self, member: Member, timeout: float | None, *, detach: bool = False) -> None:
+        """Wait for the work launched so far, then stop recording, even if interrupted."""
+        source, finished = member.source, False
+        try:
+            finished = source is None or self._wait(member, source, timeout)
+        finally:
+            with self.lock:
+                self._members.remove(member)
+                obstacle = detach and self._obstacle_to_detaching(member, finished)
+                if obstacle:
+                    warn(f"CUPTI stays attached, as detaching could harm the program: {obstacle}.")
+                if detach and not obstacle:
+                    self._finalize(member)
+                else:
+                    self._release(member)
+
+    @contextmanager
+    def flushed(self, member: Member, *, forced: bool = False) -> Iterator[Source | None]:
+        """Hold the lock, with all that has finished decoded."""
+        with self.lock:
+            if member.source is not None:
+                member.source.flush(forced=forced)
+            yield member.source
+
+    def _attach(
+        self, selection: Selection, budget: Budget, sink: Sink | None = None
+    ) -> tuple[Source, Sink]:
+        source = next((s for s in self._sources if s.can_serve(selection)), None)
+        source = source or self._open_source(selection)
+        attached = None
+        try:
+            if source.sinks and not source.flush_closes_buffers:
+                _settle(source)
+            attached = sink or Sink(source.fit(selection), budget)
+            source.attach(attached)
+        except BaseException as error:
+            if attached is not None:
+                source.detach(attached)
+            if not source.sinks:
+                self._close(source)
+            # Once any tool has used the classic API, v2 kinds cannot be enabled.
+            refused = isinstance(error, CuptiError) and error.code == Result.ERROR_NOT_COMPATIBLE
+            kernels = ActivityKind.CONCURRENT_KERNEL.name in str(error)
+            if refused and kernels and source.records == "v2" and not self._sources:
+                self._classic_only = True
+                return self._attach(selection, budget, sink)
+            raise
+        return source, attached
+
+    def _open_source(self, selection: Selection) -> Source:
+        source: Source | None = None
+        refusal = None
+        self.attached = True
+        if library.load().has_v2_records and not self._classic_only:
+            # Shared, so that a monitor that needs more fields can get a second subscriber. But
+            # shared subscribers fix the process's graph mode for good.
+            shared = ActivityKind.GRAPH_TRACE not in selection.kinds
+            try:
+                source = V2Source(shared=shared, wide=bool(self._sources))
+            except CuptiError as error:
+                if self._sources:
+                    raise UsageError(
+                        "This monitor needs fields that a running one does not record, and CUPTI"
+                        f" allows no second subscriber now ({error.result}). Start it first."
+                    ) from error
+                refusal = error
+        if source is None:
+            source = ClassicSource(refusal)
+            self._classic_only = True
+        self._sources.append(source)
+        with suppress(CuptiError):
+            _control.set_flush_period(_FLUSH_PERIOD_MS)
+        return source
+
+    def _require_one_graph_mode(self, selection: Selection) -> None:
+        modes = {
+            "graph_trace" in each.tables
+            for each in (selection, *(member.sink.selection for member in self._members))
+            if each.tables.keys() & {*_GRAPH_NODE_TABLES, "graph_trace"}
+        }
+        if len(modes) > 1:
+            raise UsageError(
+                "CUPTI traces graphs either whole or node by node, for the whole process, and a"
+                " running monitor has chosen the other way. Stop it first."
+            )
+
+    def _wait(self, member: Member, source: Source, timeout: float | None) -> bool:
+        """End the window, and flush until its buffers are back. False if some never come.
+
+        CUPTI holds a buffer until its work has finished, on whatever device or context, so this
+        needs no CUDA synchronisation: that could hang, create a context or break a capture.
+        """
+        with self.lock:
+            if member.source is not source:
+                return True
+            end = source.collector.end_window(member.sink.decoder)
+        began = checked = time.monotonic()
+        while True:
+            with self.flushed(member) as current:
+                if current is not source or not source.collector.pending(end):
+                    return True
+            now = time.monotonic()
+            problem = None
+            if timeout is not None and now - began >= timeout:
+                problem = f"some GPU work had not finished after waiting {timeout:g} s"
+            elif now - checked >= _ERROR_CHECK_PERIOD:
+                checked = now
+                if error := process.fatal_cuda_error():
+                    problem = f"the program's CUDA context failed with {error}"
+            if problem:
+                member.problems += Health(notes=(problem,))
+                return False
+            time.sleep(min(max((now - began) / 20, 0.0002), 0.004))
+
+    def _release(self, member: Member) -> None:
+        source, member.source = member.source, None
+        if source is None:
+            return
+        if len(source.sinks) == 1:
+            source.disable_all()
+            source.flush()
+            # A forced flush would cost any other client the times of its running work.
+            alone = len(self._sources) == 1 and not _control.enabled_kind_count()
+            if alone and source.collector.pending():
+                source.flush(forced=True)
+        if held := source.collector.pending(source.collector.end_window(member.sink.decoder)):
+            note = "records that share a buffer with unfinished work are missing"
+            member.problems += Health(incomplete=held, notes=(note,))
+        source.collector.catch_up()
+        source.detach(member.sink)
+        if not source.sinks:
+            self._close(source)
+
+    def _close(self, source: Source) -> None:
+        self._sources.remove(source)
+        self._stopped_before = True
+        if not self._sources:
+            with suppress(CuptiError):
+                _control.set_flush_period(0)
+        source.close()
+
+    def _obstacle_to_detaching(self, member: Member, finished: bool) -> str | None:
+        source = member.source
+        if self._members:
+            return "another monitor is recording"
+        if source is None or source.subscriber is None or _subscriber.has_other_users():
+            return "another tool uses CUPTI"
+        if member.sink.selection.counters:
+            return "hardware counters were sampled"
+        # A graph replayed since then would fail, for good, after finalizing.
+        if self._stopped_before or source.has_disabled:
+            return "tracing was stopped earlier in this process"
+        source.flush()
+        if not finished or source.collector.pending():
+            return "the GPU is not idle"
+        return None
+
+    def _finalize(self, member: Member) -> None:
+        """Flush, then finalize. Disabling anything in between would endanger graphs."""
+        source, member.source = member.source, None
+        assert source is not None
+        source.flush(forced=True)
+        try:
+            _control.finalize()
+        except CuptiError as error:
+            warn(f"CUPTI stays attached: {error}.")
+            self._close(source)
+        else:
+            self._sources.remove(source)
+            source.close(finalized=True)
+            self.attached = self._classic_only = False
+
+    def pause(self) -> None:
+        """Give CUPTI up to torch.profiler."""
+        with self.lock:
+            for member in self._members:
+                member.interrupted_by = "torch.profiler"
+                if member.source is not None:
+                    note = "torch.profiler had CUPTI for a while, and that GPU work is missing"
+                    member.problems += Health(notes=(note,))
+                    self._wait(member, member.source, _HANDOVER_TIMEOUT)
+                    self._release(member)
+
+    def resume(self) -> None:
+        """Take it back."""
+        with self.lock:
+            for member in self._members:
+                if member.source is None:
+                    sink = member.sink
+                    try:
+                        member.source, _ = self._attach(sink.selection, sink.decoder.budget, sink)
+                        member.records = member.source.records
+                    except Error as error:
+                        member.problems += Health(notes=(f"recording did not resume: {error}",))
+
+
+def _settle(source: Source) -> None:
+    """Where a flush leaves a busy buffer open, a window can only begin once it is delivered."""
+    deadline = time.monotonic() + _HANDOVER_TIMEOUT
+    while source.collector.pending() and time.monotonic() < deadline:
+        source.flush()
+        time.sleep(0.001)
+
+
+_session = Session()
+
+
+def current() -> Session:
+    """This process's session."""
+    return _session
+
+
+def _after_fork() -> None:
+    global _session
+    _session = Session(forked_while_attached=_session.attached)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,186 @@
+"""`Source`: one stream of CUPTI buffers, shared by the monitors that it can serve."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+from cuda_monitor._errors import CuptiError
+from cuda_monitor._native.collector import Collector
+from cuda_monitor.cupti import Subscriber, _calls, _control
+from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
+from cuda_monitor.cupti._records import FAMILY_OF
+from cuda_monitor.recording.selection import Selection
+from cuda_monitor.recording.sink import Sink
+
+DUMPED = {ActivityKind.DEVICE, ActivityKind.CONTEXT, ActivityKind.STREAM}
+"""Kinds that can report the objects that existed before recording began."""
+
+COLUMN_ATTRIBUTES = {
+    ("kernels", "queued"): ActivityAttr.ENABLE_KERNEL_LATENCY_TIMESTAMPS,
+    ("kernels", "submitted"): ActivityAttr.ENABLE_KERNEL_LATENCY_TIMESTAMPS,
+    ("kernels", "access_policy_window"): ActivityAttr.ENABLE_KERNEL_LAUNCH_ATTRIBUTES,
+    ("kernels", "launch_priority"): ActivityAttr.ENABLE_KERNEL_LAUNCH_ATTRIBUTES,
+    ("cuda_event", "device_timestamp"): ActivityAttr.ENABLE_CUDA_EVENT_DEVICE_TIMESTAMPS,
+    ("memory", "source_id"): ActivityAttr.ENABLE_ALLOCATION_SOURCE_TRACKING,
+}
+"""Columns that stay zero unless an attribute is on."""
+
+_PREREQUISITES = {
+    ActivityKind.MEMCPY2: [ActivityKind.MEMCPY],
+    ActivityKind.CUDA_EVENT: [ActivityKind.SYNCHRONIZATION],
+    ActivityKind.MARKER_DATA: [ActivityKind.MARKER],
+    ActivityKind.EXTERNAL_CORRELATION: [ActivityKind.RUNTIME, ActivityKind.DRIVER],
+}
+
+
+class Source(ABC):
+    """A collector, a subscription if one was to be had, and the kinds enabled for their sinks.
+
+    The session's lock guards it.
+    """
+
+    records: str
+    flush_closes_buffers = True
+    """Whether records made after a flush go to new buffers. That is what makes windows exact."""
+
+    def __init__(self) -> None:
+        self.collector = Collector()
+        self.subscriber: Subscriber | None = None
+        self.sinks: list[Sink] = []
+        self.has_disabled = False
+        self._enabled: set[ActivityKind] = set()
+        self._logging_calls = False
+
+    def can_serve(self, selection: Selection) -> bool:
+        """Whether this selection can join without disturbing the others."""
+        return True
+
+    def fit(self, selection: Selection) -> Selection:
+        """The part of a selection that this source can record."""
+        return selection
+
+    def attach(self, sink: Sink) -> None:
+        """From now on, give `sink` the records that it selects."""
+        sink.decoder.use_call_log(_calls.DOMAINS, self._logs_calls(sink.selection))
+        if self.sinks:
+            self.flush()  # Drops so far are the earlier sinks' alone.
+        self.collector.open_window(sink.decoder)
+        self.sinks.append(sink)
+        if self._enabled:
+            self.flush()  # Later records go to buffers inside the window.
+        for (table, column), attribute in COLUMN_ATTRIBUTES.items():
+            if table in sink.selection.tables and column in sink.selection.tables[table].columns:
+                self._turn_on(attribute)
+        for kind in self.needed(sink.selection):
+            if kind in DUMPED and kind in self._enabled:
+                self._turn_off(kind)
+            if kind not in self._enabled:
+                try:
+                    self._enable(kind, sink.selection)
+                except CuptiError:
+                    if sink.selection.is_required(kind):
+                        raise
+                else:
+                    self._enabled.add(kind)
+        self._update_calls()
+
+    def detach(self, sink: Sink) -> None:
+        """Give `sink` nothing more, and stop recording what only it needed."""
+        self.collector.remove(sink.decoder)
+        if sink in self.sinks:
+            self.sinks.remove(sink)
+        # Turning an API kind off and on again is reported to end per-node graph records.
+        needed = {k for other in self.sinks for k in self.needed(other.selection)}
+        for kind in self._enabled - needed - _calls.DOMAINS.keys():
+            self._turn_off(kind)
+        self._update_calls()
+
+    def flush(self, *, forced: bool = False) -> None:
+        """Have CUPTI deliver its buffers, and wait until they are decoded."""
+        with suppress(CuptiError):  # After a fatal CUDA error, keep what has arrived.
+            _control.flush(forced=forced)
+        dropped = self.collector.catch_up()
+        with suppress(CuptiError):
+            dropped += self._dropped()
+        for sink in self.sinks:
+            sink.dropped += dropped
+
+    def disable_all(self) -> None:
+        """Make no more records. Those of work in flight still come."""
+        for kind in list(self._enabled):
+            self._turn_off(kind)
+
+    def close(self, *, finalized: bool = False) -> None:
+        """Give CUPTI back, unless it is gone already, and free the pool."""
+        if self.subscriber is not None and finalized:
+            self.subscriber._forget()
+        elif not finalized:
+            self.disable_all()
+            with suppress(CuptiError):
+                self._restore()
+            if self.subscriber is not None:
+                with suppress(CuptiError):
+                    self.subscriber.unsubscribe()
+        self.collector.close()
+
+    def needed(self, selection: Selection) -> list[ActivityKind]:
+        """The kinds to enable for a selection, each after its prerequisites."""
+        kinds = selection.kinds
+        if self._logs_calls(selection):
+            kinds -= _calls.DOMAINS.keys()
+        ordered = [k for kind in sorted(kinds) for k in (*_PREREQUISITES.get(kind, ()), kind)]
+        return [kind for kind in dict.fromkeys(ordered) if kind in FAMILY_OF]
+
+    def _logs_calls(self, selection: Selection) -> bool:
+        """Whether API calls come from the subscriber callback, which is cheaper than records."""
+        wanted = "api_calls" in selection.tables and not selection.all_calls
+        return wanted and self.subscriber is not None
+
+    def _turn_off(self, kind: ActivityKind) -> None:
+        self._enabled.remove(kind)
+        self.has_disabled = True
+        with suppress(CuptiError):
+            self._disable(kind)
+
+    def _update_calls(self) -> None:
+        """Have CUPTI report the calls that some sink wants, and no others."""
+        logging = any(self._logs_calls(sink.selection) for sink in self.sinks)
+        for kind, domain in _calls.DOMAINS.items():
+            if self.subscriber is not None and logging != self._logging_calls:
+                for call in _calls.essential(kind):
+                    with suppress(CuptiError):  # An older library lacks the newer calls.
+                        self.subscriber._switch(domain, call, logging)
+            if kind in self._enabled:
+                users = [s.selection for s in self.sinks if kind in self.needed(s.selection)]
+                self._filter(kind, users)
+        self._logging_calls = logging
+
+    def _filter(self, kind: ActivityKind, users: list[Selection]) -> None:
+        # Only a saving: each decoder filters too, for libraries that cannot.
+        everything = _calls.names(kind).keys()
+        wanted = _calls.essential(kind) if users else frozenset()
+        if any(user.all_calls or "api_calls" not in user.tables for user in users):
+            wanted = frozenset(everything - _calls.noisy(kind))
+        for call in everything:
+            with suppress(CuptiError):
+                self._record_call(kind, call, call in wanted)
+
+    @abstractmethod
+    def _enable(self, kind: ActivityKind, selection: Selection) -> None: ...
+
+    @abstractmethod
+    def _disable(self, kind: ActivityKind) -> None: ...
+
+    @abstractmethod
+    def _record_call(self, kind: ActivityKind, call: int, record: bool) -> None: ...
+
+    @abstractmethod
+    def _turn_on(self, attribute: ActivityAttr) -> None: ...
+
+    @abstractmethod
+    def _dropped(self) -> int: ...
+
+    @abstractmethod
+    def _restore(self) -> None:
+        """Leave CUPTI's settings as the next tool expects them."""

@@ -1,0 +1,79 @@
+"""The source of classic records."""
+
+from __future__ import annotations
+
+from array import array
+from contextlib import suppress
+from functools import cache
+
+from cuda_monitor._errors import CuptiError
+from cuda_monitor.cupti import Subscriber, _classic, library
+from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
+from cuda_monitor.recording import layouts, rivals
+from cuda_monitor.recording.selection import Selection
+from cuda_monitor.recording.source import DUMPED, Source
+
+
+@cache
+def _layout() -> array[int]:
+    return layouts.classic_layout(_classic.record_size)
+
+
+class ClassicSource(Source):
+    """The process's one classic client. It works without a subscription if the holder is idle."""
+
+    records = "classic"
+
+    def __init__(self, refusal: CuptiError | None = None) -> None:
+        """`refusal` is CUPTI's answer to a v2 subscription, which may name the holder."""
+        super().__init__()
+        self._before: dict[ActivityAttr, int] = {}
+        try:
+            self._subscribe(refusal)
+            self.collector.set_classic_layout(_layout())
+            self._set(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
+            try:
+                self._set(ActivityAttr.PER_THREAD_ACTIVITY_BUFFER, True)
+            except CuptiError:
+                self.flush_closes_buffers = False
+            _classic.register_callbacks(*self.collector.callbacks["classic"])
+            with suppress(CuptiError):
+                self._dropped()  # Reading resets the count of whoever came before.
+        except BaseException:
+            self.close()
+            raise
+
+    def _subscribe(self, refusal: CuptiError | None) -> None:
+        try:
+            self.subscriber = Subscriber(_callback=self.collector.callbacks["calls"], _classic=True)
+        except CuptiError as error:
+            if error.code != Result.ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED:
+                raise
+            rivals.require_idle_holder(refusal or error)
+
+    def fit(self, selection: Selection) -> Selection:
+        return layouts.fit(selection, _layout(), library.load().release)
+
+    def _set(self, attribute: ActivityAttr, value: int) -> None:
+        if attribute not in self._before:
+            self._before[attribute] = _classic.swap_attribute(attribute, value)
+
+    def _enable(self, kind: ActivityKind, selection: Selection) -> None:
+        _classic.enable(kind, dump=kind in DUMPED)
+
+    def _disable(self, kind: ActivityKind) -> None:
+        _classic.disable(kind)
+
+    def _record_call(self, kind: ActivityKind, call: int, record: bool) -> None:
+        _classic.record_call(kind, call, record)
+
+    def _turn_on(self, attribute: ActivityAttr) -> None:
+        self._set(attribute, True)
+
+    def _dropped(self) -> int:
+        return _classic.dropped_records()
+
+    def _restore(self) -> None:
+        for attribute, value in self._before.items():
+            with suppress(CuptiError):
+                _classic.swap_attribute(attribute, value)
