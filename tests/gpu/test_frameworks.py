@@ -20,7 +20,7 @@ def mapped_libcuptis():
 def test_pytorch(first, libcupti):
     early = cm.Monitor().start() if first == "monitor" else None
     torch = pytest.importorskip("torch")
-    x = torch.zeros(1000, device="cuda")
+    x = torch.full((1000,), 0.5, device="cuda")
     pinned = torch.ones(1000).pin_memory()
 
     def started_before_the_import():
@@ -61,9 +61,10 @@ def test_pytorch(first, libcupti):
                 graph.replay()
         trace = monitor.trace
 
-        assert list(counts(trace).values()) == [10, 10, 10]
-        assert trace.kernels.graph_id.all()
-        assert by_scope(trace) == {"replays": 30}
+        nodes = list(trace.names(trace.kernels[trace.kernels.graph_id != 0]))
+        assert nodes == 10 * nodes[:3]
+        assert len(set(nodes)) == 3
+        assert by_scope(trace) == {"replays": len(trace.kernels)}
         assert x[0].item() == 2 * (2**10 - 1)
 
     def forked_data_loader_workers():

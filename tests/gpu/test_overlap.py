@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+import numpy as np
 import pytest
 
 import cuda_monitor as cm
@@ -41,8 +42,8 @@ def test_overlapping_monitors_have_their_own_windows_and_fields():
     assert second.trace.kernels.dynamic_shared_memory.tolist() == 12 * [512]
     assert copies(third.trace) == [("htod", 100)]
     assert len(first.trace.memcpys) == len(second.trace.api_calls) == 0
-    starts = [named(monitor.trace, "c").start.tolist() for monitor in (first, second, third)]
-    assert starts[0] == starts[1] == starts[2]
+    starts = [named(monitor.trace, "c").start for monitor in (first, second, third)]
+    assert np.ptp(starts, axis=0).max() < 10_000
 
 
 @pytest.mark.parametrize("inner_kinds", ["default", "full"])

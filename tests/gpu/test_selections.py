@@ -6,7 +6,15 @@ from cuda.bindings import driver
 
 import cuda_monitor as cm
 from cuda_monitor.tables import _catalog, schema
-from tests.gpu.checks import assert_recorded, by_scope, check_all, copies, counts, labels
+from tests.gpu.checks import (
+    assert_recorded,
+    by_scope,
+    check_all,
+    copies,
+    counts,
+    labels,
+    monitor_warnings,
+)
 from tests.gpu.workloads import Gpu, check
 
 pytestmark = pytest.mark.gpu(cupti12=True)
@@ -49,7 +57,8 @@ def record(kinds, work):
     return monitor.trace
 
 
-def test_presets(mixed_work):
+@pytest.mark.parametrize("first", ["nodes", "whole_graphs"])
+def test_presets(first, mixed_work):
     def gpu_preset():
         trace = record("gpu", mixed_work)
         assert_recorded(trace, {"tiny": 1, "node": 2})
@@ -75,7 +84,12 @@ def test_presets(mixed_work):
         assert list(trace.scopes(trace["graph_trace"])) == ["work"]
         assert copies(trace) == [("htod", 300)]
 
-    check_all(gpu_preset, default_preset, graph_preset, default_preset, gpu_preset)
+    def both_ways_at_once_are_refused():
+        with cm.Monitor("gpu"), pytest.raises(cm.Error, match="graphs"):
+            cm.Monitor("graph").start()
+
+    order = [gpu_preset, default_preset, graph_preset]
+    check_all(*(order if first == "nodes" else order[::-1]), both_ways_at_once_are_refused)
 
 
 def test_the_full_preset(gpu, mixed_work):
@@ -126,7 +140,11 @@ def test_environment_records(gpu):
 
 def test_every_kind_and_field_is_recorded_or_clearly_refused(mixed_work, libcupti):
     def recorded(table, columns):
-        rows = record({table: list(columns)}, mixed_work)[table]
+        with monitor_warnings():
+            trace = record({table: list(columns)}, mixed_work)
+        if trace.health.notes:  # some libraries accept a field, and then do not deliver it
+            raise cm.Error(trace.health)
+        rows = trace[table]
         assert len(rows) or table not in ALWAYS_RECORDED, f"no {table} with {columns}"
         assert not len(rows) or set(columns) <= set(rows.dtype.names), (table, rows.dtype)
 
@@ -164,6 +182,7 @@ def test_a_field_has_the_same_value_alone_as_among_all(gpu):
 
     whole = record("full", work).kernels
     changing = {"start", "end", "completed", "queued", "submitted", "correlation_id", "grid_id"}
-    for column in sorted(set(whole.dtype.names) - changing - {"name_id"}):
-        alone = record({"kernels": [column]}, work).kernels
-        assert alone[column].tolist() == whole[column].tolist(), column
+    columns = sorted(set(whole.dtype.names) - changing - {"name_id"})
+    alone = {name: record({"kernels": [name]}, work).kernels[name].tolist() for name in columns}
+    assert alone == {name: whole[name].tolist() for name in columns}
+    assert (alone["grid_z"], alone["block_y"]) == ([4], [6])
