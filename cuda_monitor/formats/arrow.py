@@ -20,19 +20,19 @@ UNNAMED = "unnamed_"
 
 def column_names(table: str, names: Sequence[str]) -> dict[str, str]:
     """Each field's name as a column: `name_id` holds the text itself there, so it is `name`."""
-    texts = schema.string_columns(table, names)
-    short = {name: name.removesuffix("_id") if name in texts else name for name in names}
+    ids = schema.string_columns(table, names)
+    short = {name: name.removesuffix("_id") if name in ids else name for name in names}
     return {name: name if column in names else column for name, column in short.items()}
 
 
 def to_table(table: str, rows: Rows, strings: Sequence[str]) -> pa.Table:
     """The rows of `table`, with names and enums as dictionaries of the values in use."""
     names = rows.dtype.names or ()
-    texts = schema.string_columns(table, names)
+    ids = schema.string_columns(table, names)
     arrays = []
     for name in names:
         values = np.ascontiguousarray(rows[name])
-        if name in texts:
+        if name in ids:
             used, codes = distinct(values)
             arrays.append(_categories(codes, [strings[index] for index in used]))
         elif labels := schema.labels(table, name):
@@ -69,7 +69,7 @@ def number_array(values: NDArray[Any]) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(flat, int(np.prod(values.shape[1:])))
 
 
-def numbers(array: pa.Array) -> NDArray[Any]:
+def to_numbers(array: pa.Array) -> NDArray[Any]:
     """The reverse of `number_array`, for a flat array with no missing values."""
     dtype = np.dtype(str(array.type).replace("float", "float32"))
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
@@ -81,6 +81,13 @@ def text_array(texts: Sequence[str]) -> pa.Array:
     offsets = np.cumsum([0, *map(len, encoded)]).astype(np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
     return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
+
+
+def to_texts(array: pa.Array) -> list[str]:
+    """The reverse of `text_array`."""
+    if not pa.types.is_string(array.type):
+        raise TypeError(f"expected text, not {array.type}")
+    return list(array.to_pylist())
 
 
 def _categories(codes: NDArray[np.int32], texts: Sequence[str]) -> pa.Array:

@@ -58,7 +58,7 @@ NUMBERS = {*kineto.ARGUMENTS, "bytes", "flags", "cbid", "id", "range_id"}
 
 class _DeviceProperties(msgspec.Struct, rename="camel"):
     id: int = 0
-    name: str = ""
+    name: str | None = None
     num_sms: int = 0
     total_global_mem: int = 0
     compute_major: int = 0
@@ -66,7 +66,7 @@ class _DeviceProperties(msgspec.Struct, rename="camel"):
 
     def device(self) -> Device:
         capability = f"{self.compute_major}.{self.compute_minor}" if self.compute_major else ""
-        return Device(self.id, self.name, self.num_sms, self.total_global_mem, capability)
+        return Device(self.id, self.name or "", self.num_sms, self.total_global_mem, capability)
 
 
 class _Distributed(msgspec.Struct):
@@ -87,7 +87,7 @@ class _Ours(msgspec.Struct):
 class Header(msgspec.Struct):
     """The keys beside the events."""
 
-    base_time: int = msgspec.field(default=0, name="baseTimeNanoseconds")
+    base_time: Decimal = msgspec.field(default=Decimal(0), name="baseTimeNanoseconds")
     devices: list[_DeviceProperties] | None = msgspec.field(default=None, name="deviceProperties")
     distributed: _Distributed | None = msgspec.field(default=None, name="distributedInfo")
     host_name: str | None = None

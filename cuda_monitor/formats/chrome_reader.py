@@ -26,7 +26,7 @@ _TABLES = {
     **{category: table for table, category in kineto.CATEGORIES.items()},
     **{table: table for table in ("overhead", "graph_trace", "task_runs")},
     kineto.DRIVER_CALL: "api_calls",
-    # Before PyTorch 1.13.
+    # Older versions' names.
     "runtime": "api_calls",
     "memcpy": "memcpys",
     "memset": "memsets",
@@ -98,7 +98,8 @@ class _Importer:
 
     def tables(self) -> Tables:
         arrays = {table: self._rows(table, group) for table, group in self._events.items() if group}
-        _place_in_time(arrays.values(), self._header.base_time)
+        (base,) = _nanoseconds([self._header.base_time], missing=0, digits=0).tolist()
+        _place_in_time(arrays.values(), base)
         tables = Tables.build(arrays, self._strings.build(), self._header.health())
         return replace(tables, info=self._info(tables))
 
@@ -145,7 +146,7 @@ class _Importer:
             rows["thread_id"] = _each(events, "tid", self._thread)
         if "name_id" in names:
             tidy = partial(_CALL_SUFFIX.sub, "") if table == "api_calls" else str
-            rows["name_id"] = _each(events, "name", lambda name: self._strings.add(tidy(str(name))))
+            rows["name_id"] = _each(events, "name", lambda name: self._string(tidy(str(name))))
         for column, values in self._details(table, events, arguments).items():
             rows[column] = values
         return rows
@@ -168,11 +169,7 @@ class _Importer:
                     for group, column in enumerate(("copy_kind", "src_kind", "dst_kind"), 1)
                 }
             case "api_calls":
-                return {
-                    "kind": enum(
-                        "kind", events, "cat", lambda c: kineto.label(c).removeprefix("cuda_")
-                    )
-                }
+                return {"kind": enum("kind", events, "cat", _call_label)}
             case "overhead":
                 return {
                     "overhead_kind": enum("overhead_kind", events, "name", kineto.overhead_label)
@@ -183,13 +180,14 @@ class _Importer:
             case "ranges":
                 details = {"source": enum("source", arguments, "source", str)}
                 for key in ("metadata", "domain"):
-                    details[f"{key}_id"] = _each(
-                        arguments, key, lambda t: self._strings.add(t or "")
-                    )
+                    details[f"{key}_id"] = _each(arguments, key, self._string)
                 if not self._header.cuda_monitor:
                     details["id"] = np.arange(1, len(events) + 1)
                 return details
         return {}
+
+    def _string(self, text: str | None) -> int:
+        return self._strings.add(text or "")
 
     def _thread(self, tid: int | str | None) -> int:
         return self._thread_of_lane.get(_number(tid), _number(tid))
@@ -212,17 +210,19 @@ class _Importer:
         )
 
 
-def _nanoseconds(microseconds: Iterable[Decimal | None], missing: int) -> NDArray[np.int64]:
-    """Exact, though a time since the epoch with three decimals is too long for a float."""
+def _nanoseconds(
+    times: Iterable[Decimal | None], missing: int, digits: int = 3
+) -> NDArray[np.int64]:
+    """The times, in units of `10**digits` ns, converted exactly: they are too long for a float."""
 
     def convert(value: Decimal | None) -> int:
         if value is None or not value.is_finite():
             return missing
         if value.adjusted() > 18:
             raise OverflowError(f"the time {value:.3e}")
-        return round(value.scaleb(3, _EXACT))
+        return round(value.scaleb(digits, _EXACT))
 
-    return np.fromiter(map(convert, microseconds), np.int64)
+    return np.fromiter(map(convert, times), np.int64)
 
 
 def _place_in_time(arrays: Iterable[Rows], base: int) -> None:
@@ -276,6 +276,10 @@ def _number(track: int | str | None) -> int:
 def _dimensions(arguments: list[Arguments], key: str) -> dict[str, NDArray[Any]]:
     sizes = np.array([size or (0, 0, 0) for size in map(attrgetter(key), arguments)], np.int64)
     return {f"{key}_{axis}": sizes[:, index] for index, axis in enumerate("xyz")}
+
+
+def _call_label(category: str) -> str:
+    return "driver" if category.lower() == kineto.DRIVER_CALL else "runtime"
 
 
 def _copy_label(group: int, name: str) -> str:

@@ -196,7 +196,9 @@ class Layers:
             if name == "stream_id" and table not in schema.GPU_TABLES:
                 key = name  # Holistic Trace Analysis counts whatever has a "stream" as GPU work.
             if schema.string_columns(table, [name]):
-                yield Argument(self._text(key.removesuffix("_id")), values, is_text=True)
+                yield Argument(
+                    self._text(key.removesuffix("_id")), column(rows, name), is_text=True
+                )
             elif schema.labels(table, name):
                 yield Argument(self._text(key), self._labels(table, name, values), is_text=True)
             elif values.ndim <= 2 and (name not in kineto.OMITTED_IF_ZERO or values.any()):

@@ -6,6 +6,7 @@ number behind each enum label, so that it reads the same whatever the reader's s
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import re
@@ -29,7 +30,7 @@ GROUP_ROWS = 1 << 17
 _GROUP_BYTES = 16 << 20
 _LAYOUT_KEY = b"cuda_monitor"
 _NAME = re.compile(r"part-(\d+)-(\d+)\.parquet")
-_FORMAT = re.compile(r"[<|]?[iuf][1248]")
+_FORMAT = re.compile(r"[<|]?([iu][1248]|f[48])")
 _RISING = {"start", "end", "timestamp", "correlation_id", "id", "grid_id"}
 
 
@@ -79,24 +80,35 @@ class Field(NamedTuple):
 
     def decode(self, array: pa.Array, strings: StringsBuilder) -> NDArray[Any]:
         """The field's values. Text that is not an enum's label is added to `strings`."""
-        if array.null_count:
-            raise ValueError(f"column {self.column} has missing values")
         if pa.types.is_dictionary(array.type):
-            texts = array.dictionary.to_pylist()
+            texts = arrow.to_texts(array.dictionary)
             if (labels := self.labels) is None:
                 numbers = strings.add_all(texts)
             else:
                 named = [labels.get(text, text.removeprefix(arrow.UNNAMED)) for text in texts]
                 numbers = np.array([int(number) for number in named], self.dtype)
-            return numbers.take(arrow.numbers(array.indices))
+            return numbers.take(arrow.to_numbers(array.indices))
         flat = array.flatten() if self.dtype.shape else array
-        return arrow.numbers(flat).reshape(len(array), *self.dtype.shape)
+        return arrow.to_numbers(flat).reshape(len(array), *self.dtype.shape)
 
 
-def fields(stored: pa.Schema) -> dict[str, Field]:
+def open_part(where: Path | bytes) -> pq.ParquetFile:
+    """A part at this path, or with this content."""
+    source = pa.BufferReader(where) if isinstance(where, bytes) else pa.OSFile(os.fsencode(where))
+    file = pq.ParquetFile(source, page_checksum_verification=True)
+    # The footer has no checksum, and with this flag flipped, whole pages decode to other values.
+    if any(field.nullable for field in file.schema_arrow):
+        raise ValueError("a column allows missing values")
+    return file
+
+
+def fields(file: pq.ParquetFile) -> dict[str, Field]:
     """The fields of a part's rows, by name."""
+    stored, layout = file.schema_arrow, file.metadata.metadata[_LAYOUT_KEY]
+    if stored.metadata[_LAYOUT_KEY] != layout:
+        raise ValueError("the two copies of its layout differ")
     result = {}
-    for column, entry in json.loads(stored.metadata[_LAYOUT_KEY])["columns"].items():
+    for column, entry in json.loads(layout)["columns"].items():
         shape = tuple(entry.get("shape", ()))
         size = stored.field(column).type.list_size if shape else 1
         if not _FORMAT.fullmatch(entry["format"]) or np.prod(shape) != size:
@@ -116,7 +128,7 @@ class PartWriter:
         self._waiting: list[pa.Table] = []
         self._waiting_rows = self._waiting_bytes = 0
         self._file = pa.OSFile(os.fsencode(self._draft), "wb")
-        _open_files.add(self)
+        _writers.add(self)
         self._writer: pq.ParquetWriter | None = None
 
     @property
@@ -137,15 +149,14 @@ class PartWriter:
         self._flush()
         if self._writer is not None:
             self._writer.close()
-        if sync:
-            os.fsync(self._file.fileno())
-        _open_files.discard(self)
         self._file.close()
+        if sync:
+            with self._draft.open("ab") as file:
+                os.fsync(file.fileno())
         self._draft.replace(self._draft.with_name(file_name))
 
     def abandon(self) -> None:
         """Delete the part unless it is finished."""
-        _open_files.discard(self)
         self._waiting.clear()
         for handle in (self._writer, self._file):
             with suppress(OSError, pa.ArrowException):
@@ -181,15 +192,13 @@ def _parquet_writer(file: pa.NativeFile, stored: pa.Schema) -> pq.ParquetWriter:
     )
 
 
-_open_files: weakref.WeakSet[PartWriter] = weakref.WeakSet()
+_writers: weakref.WeakSet[PartWriter] = weakref.WeakSet()
 
 
-def _disown_files() -> None:
-    """Keep a forked child from ending its parent's open parts with a footer when it exits."""
-    for part in _open_files:
-        with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), part._file.fileno(), inheritable=False)
-    _open_files.clear()
+def _leak_writers() -> None:
+    """Leak a forked child's writers: a dying one would put a footer in the parent's file."""
+    for part in _writers:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(part))
 
 
-os.register_at_fork(after_in_child=_disown_files)
+os.register_at_fork(after_in_child=_leak_writers)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,9 +14,9 @@ import pyarrow.parquet as pq
 
 from cuda_monitor._errors import TraceFormatError
 from cuda_monitor._support import warn
-from cuda_monitor.formats import manifest, parts, sources
+from cuda_monitor.formats import arrow, manifest, parts, sources
 from cuda_monitor.tables import Health, Rows, StringsBuilder, Tables, schema
-from cuda_monitor.tables.container import _not_in, in_time_order
+from cuda_monitor.tables.container import in_time_order, not_in
 
 _DAMAGE = (
     *sources.ZIP_ERRORS,
@@ -28,7 +27,7 @@ _DAMAGE = (
     OverflowError,
 )
 _TABLE_NAME = re.compile(r"\w+", re.ASCII)
-_HOST_TABLES = ("api_calls", "ranges", "task_runs")
+_READ_LAST = {"api_calls": 1, "ranges": 2, "task_runs": 2}
 _ATTEMPTS = 3
 _MAX_GROUP_ROWS = 1 << 24
 
@@ -96,9 +95,7 @@ class _Reader:
         context: dict[str, Rows] = {}
         folders = dict.fromkeys([*self._manifest.rows, *sorted(present)])
         # The host's rows come last, because the GPU's say how far back they are needed.
-        for folder in sorted(
-            folders, key=lambda f: _HOST_TABLES.index(f) if f in _HOST_TABLES else -1
-        ):
+        for folder in sorted(folders, key=lambda folder: _READ_LAST.get(folder, 0)):
             table = folder.removeprefix(manifest.CONTEXT)
             if table.startswith("_") or not _TABLE_NAME.fullmatch(table):
                 continue
@@ -111,11 +108,21 @@ class _Reader:
             if found:
                 rows = self._read_rows(table, found, window if timed else _Span())
                 (arrays if folder == table else context)[table] = rows
+        strings = self._strings.build()
+        for table, rows in (*arrays.items(), *context.items()):
+            self._clear_stray_ids(table, rows, len(strings))
         if context and manifest.STRINGS not in present:
             # A stream keeps its last batch's context, much of which earlier batches brought.
-            context = {name: _not_in(rows, arrays.get(name)) for name, rows in context.items()}
+            context = {name: not_in(rows, arrays.get(name)) for name, rows in context.items()}
         health = self._manifest.health + Health(unknown=self.lost_rows, notes=tuple(self.problems))
-        return Tables(arrays, self._strings.build(), health, self._manifest.info, context)
+        return Tables(arrays, strings, health, self._manifest.info, context)
+
+    def _clear_stray_ids(self, table: str, rows: Rows, string_count: int) -> None:
+        """Native code trusts string ids. Only a column stored as bare numbers can have bad ones."""
+        for name in schema.string_columns(table, rows.dtype.names or ()):
+            if (stray := (rows[name] < 0) | (rows[name] >= string_count)).any():
+                rows[name][stray] = 0
+                self.problems.append(f"The texts of {table}.{name} are missing.")
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -128,14 +135,12 @@ class _Reader:
                 self.problems.append(problem)
 
     def _open(self, name: str) -> pq.ParquetFile:
-        found = self._source.get(name)
-        file = pa.BufferReader(found) if isinstance(found, bytes) else pa.OSFile(os.fsencode(found))
-        return pq.ParquetFile(file, page_checksum_verification=True)
+        return parts.open_part(self._source.get(name))
 
     def _read_strings(self) -> None:
         name = f"{manifest.STRINGS}/{parts.name(0, 0)}"
         with self._reading(name):
-            self._strings.add_all(self._open(name).read(use_threads=False)["text"].to_pylist())
+            self._strings.add_all(arrow.to_texts(self._open(name).read(use_threads=False)["text"]))
 
     def _survey(self, folder: str) -> list[_Part]:
         """The folder's readable parts, from their footers."""
@@ -148,7 +153,7 @@ class _Reader:
             with self._reading(name):
                 file = self._open(name)
                 groups = [_group(file.metadata, n) for n in range(file.num_row_groups)]
-                found.append(_Part(name, parts.fields(file.schema_arrow), groups))
+                found.append(_Part(name, parts.fields(file), groups))
         rows = sum(group.rows for part in found for group in part.groups)
         if (missing := self._manifest.rows.get(folder, 0) - rows) > 0:
             self.lost_rows += missing
@@ -171,9 +176,8 @@ class _Reader:
                     self._fill(rows[filled : filled + group.rows], file, part, group)
                     filled += group.rows
         self.lost_rows += len(rows) - filled
-        return (
-            rows[:filled] if table.startswith(schema.INCOMPLETE) else in_time_order(rows[:filled])
-        )
+        rows = rows[:filled]
+        return rows if table.startswith(schema.INCOMPLETE) else in_time_order(rows)
 
     def _fill(self, rows: Rows, file: pq.ParquetFile, part: _Part, group: _Group) -> None:
         stored = file.read_row_group(group.number, use_threads=False)

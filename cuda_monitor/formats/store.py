@@ -281,7 +281,8 @@ def _write_trace(tables: Tables, folder: Path) -> None:
                 _write_part(
                     folder / (prefix + table), number, _encoded(table, piece, tables.strings)
                 )
-    texts = pa.Table.from_arrays([arrow.text_array(tables.strings)], ["text"])
+    column = pa.field("text", pa.string(), nullable=False)
+    texts = pa.Table.from_arrays([arrow.text_array(tables.strings)], schema=pa.schema([column]))
     _write_part(folder / manifest.STRINGS, 0, iter([texts]))
     (folder / manifest.NAME).write_bytes(Manifest(tables.info, tables.health, counts).encode())
 

@@ -132,9 +132,10 @@ def test_kinds_times_and_the_header_alone(load, tmp_path):
         TEXT.encode("utf-16"),
         "\n" + json.dumps(DOCUMENT, indent="\t", sort_keys=True).replace("\n", "\r\n"),
         TEXT.replace("30.001", "3.0001E+1").replace("2.002", "2.0019999999999998"),
+        TEXT.replace("1700000000000000001", "1.700000000000000001e+18"),
         TEXT.replace('"bytes": 64', '"bytes": 64.0, "memory bandwidth (GB/s)": inf'),
     ],
-    ids=["gzip", "bom", "gzip-bom", "utf-16", "reformatted", "floats", "inf"],
+    ids=["gzip", "bom", "gzip-bom", "utf-16", "reformatted", "floats", "base", "inf"],
 )
 def test_resavings_load_the_same(load, content):
     assert_same(load(content), load(TEXT))

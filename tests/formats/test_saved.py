@@ -1,5 +1,6 @@
 """Saving and loading whole traces."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -19,7 +20,7 @@ from cuda_monitor import formats
 from cuda_monitor.analysis.attribution import scope_paths
 from cuda_monitor.analysis.select import select
 from cuda_monitor.formats import parts, store
-from cuda_monitor.tables import Health, StringsBuilder, Tables, schema
+from cuda_monitor.tables import Health, Strings, StringsBuilder, Tables, schema
 from tests.formats import samples
 from tests.formats.samples import assert_same
 from tests.synthetic import MAIN, T0, Builder
@@ -31,6 +32,12 @@ VERSION_1 = Path(__file__).parent / "data" / "version_1.zip"
 def saved(tmp_path):
     formats.save(samples.training_step(), tmp_path / "trace")
     return tmp_path / "trace"
+
+
+def flip_a_data_bit(data):
+    column = pq.read_metadata(io.BytesIO(data)).row_group(0).column(0)
+    at = column.data_page_offset + column.total_compressed_size - 2
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
 
 def edit_manifest(trace, **changes):
@@ -89,6 +96,7 @@ def test_a_table_of_many_parts_and_row_groups_round_trips(tmp_path, monkeypatch)
 def test_a_trace_saved_in_format_1_opens():
     """Never rewrite this file: it stands for the traces that users have stored."""
     tables = formats.load(VERSION_1)
+    assert tables.strings[:2] == ("", "step")
     assert samples.names(tables)[:3] == ["gemm<float>", "gemm_grad", "ncclDevKernel_AllReduce"]
     assert (tables["kernels"]["end"] - T0).tolist() == [2503, 4001, 6000, 6200, 6350, 6450, 7000]
     assert scope_paths(tables, tables["kernels"][:2]).tolist() == ["step/forward", "step/backward"]
@@ -177,7 +185,7 @@ def test_zips_that_are_not_one_whole_trace_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[:-20], lambda data: b"", lambda data: data[:40] + b"oops" + data[44:]],
+    [lambda data: data[:-20], lambda data: b"", flip_a_data_bit],
     ids=["truncated", "empty", "flipped"],
 )
 def test_a_damaged_part_is_named_and_the_rest_loads(saved, damage):
@@ -199,6 +207,14 @@ def test_missing_parts_are_noticed(tmp_path, monkeypatch):
         with pytest.warns(cm.MonitorWarning, match=problem):
             tables = formats.load(tmp_path)
         assert len(tables["kernels"]) + tables.health.unknown == 150
+
+
+def test_string_ids_without_texts_are_cleared(tmp_path, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(schema, "string_columns", lambda table, names: [])
+        formats.save(replace(samples.kernels(2), strings=Strings()), tmp_path)
+    with pytest.warns(cm.MonitorWarning, match="texts of kernels.name_id are missing"):
+        assert samples.names(formats.load(tmp_path)) == ["", ""]
 
 
 def test_a_part_cannot_ask_for_python_objects(saved):

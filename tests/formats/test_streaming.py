@@ -157,12 +157,15 @@ def test_a_forked_child_that_exits_leaves_the_parents_trace_whole(tmp_path):
     program = """
 parts.GROUP_ROWS = 4
 writer.write(kernels(8))
+sizes = lambda: {file: file.stat().st_size for file in writer.path.rglob("*")}
+before = sizes()
 if not os.fork():
     writer.write(kernels(1))
     writer.close()
     del writer
     sys.exit()
 os.wait()
+assert sizes() == before
 writer.write(kernels(8, 8))
 writer.close()
 """
