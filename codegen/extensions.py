@@ -43,6 +43,7 @@ def cython_flags(options: Options) -> list[str]:
         "initializedcheck": options.debug,
         "wraparound": False,
         "cdivision": True,
+        "autotestdict": False,
         "linetrace": options.coverage,
     }
     return ["-3", *(f"-X{name}={value}" for name, value in directives.items())]

@@ -35,9 +35,14 @@ class Library:
     @property
     def release(self) -> str:
         """The version for people: "13.4", or "12 (API 26)"."""
-        if self.version < 130000:
-            return f"12 (API {self.version})"
-        return f"{self.version // 10_000}.{self.version // 100 % 100}"
+        return release_name(self.version)
+
+
+def release_name(version: int) -> str:
+    """A `cuptiGetVersion` number for people. Before 13.0 it was a serial number."""
+    if version < 130000:
+        return f"12 (API {version})"
+    return f"{version // 10_000}.{version // 100 % 100}"
 
 
 _lock = threading.RLock()
@@ -49,11 +54,11 @@ def load() -> Library:
     global _library
     if _library is None:
         with _lock:
-            _library = _library or _open(*_choose(_driver_version()))
+            _library = _library or _open(*_choose(driver_version()))
     return _library
 
 
-def _driver_version() -> int:
+def driver_version() -> int:
     """The newest CUDA that the driver supports, as 13000 for 13.0. Does not initialise CUDA."""
     # Checked first: without a driver, some versions of CUPTI crash in any call.
     version = ctypes.c_int()

@@ -60,7 +60,9 @@ class Selection:
         """The field ids that a kind's columns need, in the order of the columns."""
         family = FAMILY_OF[kind]
         choice = self.tables.get(family.table, Choice())
-        names = schema.dtype(family.table, choice.columns).names or ()
+        # CUPTI keeps this order. The device id fills the hole after a record's 4-byte kind.
+        ordered = schema.dtype(family.table, choice.columns).names or ()
+        names = sorted(ordered, key=lambda name: name != "device_id")
         recipes = [family.columns[name] for name in (*names, "cbid") if name in family.columns]
         guards = [recipe.guard for recipe in recipes if recipe.guard is not None]
         return list(dict.fromkeys([*(recipe.field for recipe in recipes), *guards]))
