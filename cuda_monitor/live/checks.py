@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import signal
+from collections.abc import Iterable
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from cuda_monitor._errors import UsageError
+from cuda_monitor._support import unknown_name
 
 
 def _is(kind: type, value: Any) -> bool:
@@ -64,3 +67,10 @@ def dump_dir(value: Any, **dependants: Any) -> Path | None:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise UsageError(f"dump_dir cannot be {path}: {nearest} is not a writable folder.")
     return path
+
+
+def keywords(names: Iterable[str], *classes: type) -> None:
+    """Each must be a parameter of one of the classes."""
+    known = {name for each in classes for name in inspect.signature(each).parameters}
+    for name in set(names) - known:
+        raise unknown_name("option", name, known)

@@ -26,6 +26,11 @@ from cuda_monitor.trace import Trace
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
+    from cuda_monitor.recording.selection import Kinds
+
+_EXIT_TIMEOUT = 5.0
+"""How long a program that is ending, or has an exception on its way, waits for the GPU."""
+
 
 class Watch:
     """A monitor that runs in constant memory for as long as the job does.
@@ -47,7 +52,7 @@ class Watch:
 
     def __init__(
         self,
-        kinds: Any = "default",
+        kinds: Kinds = "default",
         *,
         metrics_port: int | None = None,
         metrics_host: str = "127.0.0.1",
@@ -79,6 +84,7 @@ class Watch:
         checks.dump_signal(dump_signal)
         checks.function(on_batch)
         path = checks.dump_dir(dump_dir, dump_signal=dump_signal, slow_factor=slow_factor)
+        checks.keywords(monitor_options, Watch, Monitor)
 
         self._monitor = Monitor(kinds, on_batch=self._take, **monitor_options)
         self._on_batch = on_batch
@@ -103,8 +109,10 @@ class Watch:
 
     def start(self) -> Self:
         """Start recording, and all that was asked for."""
+        if self.active:
+            raise UsageError("This watch is recording already. Stop it, or make another.")
         if self._pid is not None:
-            raise UsageError("This watch was started already. Create a new one.")
+            self._require_own_process()
         with ExitStack() as cleanup:
             if self._publishes:
                 metrics = publish(self._statistics, self._vitals, *self._metrics_at)
@@ -119,7 +127,7 @@ class Watch:
             cleanup.enter_context(self._patrol.running())
         return self
 
-    def stop(self, timeout: float = 30.0, detach: bool = False) -> Trace:
+    def stop(self, timeout: float | None = 30.0, *, detach: bool = False) -> Trace:
         """Stop as `Monitor.stop` does. The result has the health and info of the run, but no rows.
 
         `stats`, `recent` and `dump` still work afterwards.
@@ -197,10 +205,13 @@ class Watch:
     def _catch_up(self) -> None:
         if self._pid is None:
             raise UsageError("This watch has not been started: call start() first.")
-        if self._pid != os.getpid():
-            raise UsageError("This watch belongs to the parent process. Start one in the child.")
+        self._require_own_process()
         if self._batch_thread != threading.get_ident():
             self._monitor._deliver()
+
+    def _require_own_process(self) -> None:
+        if self._pid != os.getpid():
+            raise UsageError("This watch belongs to the parent process. Start one in the child.")
 
     def _vitals(self) -> Vitals | None:
         if self._pid != os.getpid():
@@ -215,4 +226,4 @@ class Watch:
     def _stop_quietly(self) -> None:
         if self._pid == os.getpid():
             with self._guard("Stopping"):
-                self.stop()
+                self.stop(_EXIT_TIMEOUT)

@@ -22,6 +22,8 @@ from tests.live.fakes import kernels, wait_for
         ({"dump_signal": signal.SIGTERM, "dump_dir": "."}, "SIGUSR1"),
         ({"dump_dir": f"{__file__}/dumps"}, "not a writable folder"),
         ({"on_batch": 3}, "on_batch"),
+        ({"interval": 0}, "interval"),
+        ({"hang_timout": 5}, "Did you mean 'hang_timeout'"),
     ],
 )
 def test_a_bad_option_is_refused_at_once(options, message):
@@ -71,3 +73,14 @@ def test_stop_leaves_no_thread(start_watch, tmp_path):
     assert len(set(threading.enumerate()) - before) == 2
     watch.stop()
     wait_for(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_restarted_watch_goes_on_counting(start_watch):
+    watch, monitor = start_watch(metrics_port=0, hang_timeout=5)
+    monitor.feed(kernels("a"))
+    watch.stop()
+    assert watch.metrics_url is None
+    watch.start()
+    monitor.feed(kernels("a", 1))
+    assert watch.metrics_url
+    assert watch.stats()["count"].tolist() == [2]
