@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .estimates import Rounds
-from .plan import BURST_KERNELS, GRAPH_NODES, RESIDUALS, SCHEDULES
+from .plan import BURST_KERNELS, GRAPH_NODES, LONG_BURST_KERNELS, PEERS, SCHEDULES
 from .processes import Remote, call_all
 
 _MIN_ROUNDS = 3
@@ -40,15 +40,17 @@ class Experiment:
                 timings[name]["untraced"] = self._rounds(name, self.effort * share)
                 yield f"{name}, untraced"
         if sessions:
-            yield from self._sessions()
+            self._first_sessions()
+            yield "first sessions"
         for name in workloads:
             remotes = self._using(*SCHEDULES[name].tracers)
-            starts = {remote.name: remote.call("start") for remote in remotes}
+            starts = {remote.name: remote.call("start", name) for remote in remotes}
             traced = self._rounds(name, self.effort)
             timings[name] |= {"start": starts, "traced": traced, "rows": call_all(remotes, "stop")}
             yield name
         if sessions:
-            yield from self._last_sessions()
+            self._long_sessions()
+            yield "long sessions and scopes"
 
     def _using(self, *tracers: str) -> list[Remote]:
         return [r for r in self.remotes if r.alive and r.configuration.tracer in tracers]
@@ -69,41 +71,34 @@ class Experiment:
         alive = {remote.name for remote in remotes if remote.alive}
         return [{key: ns for key, ns in turns.items() if key in alive} for turns in rounds]
 
-    def _sessions(self) -> Iterator[str]:
-        """Each tracer's first session, and more of the one whose stop has a target."""
-        kernels = round(BURST_KERNELS * min(1, self.effort * 2))
-        first = [
-            remote
-            for remote in self._using(*SCHEDULES["tiny"].tracers)
-            if remote.configuration.tracer not in (*RESIDUALS, "floor+launches", "graph")
-            and not remote.configuration.twin
-        ]
-        self._bursts("eager", kernels, first, "tiny", kernels)
-        for _ in range(2):
-            again = [remote for remote in first if remote.configuration.tracer == "gpu"]
-            self._bursts("eager", kernels, again, "tiny", kernels)
-        yield "sessions"
+    def _first_sessions(self) -> None:
+        """Each tracer's first session, which pays for whatever it sets up on first use."""
+        kernels = self._scaled(BURST_KERNELS)
+        remotes = self._using("none", "floor", "gpu", "default", "full", "watch", *PEERS)
+        self._bursts("eager", kernels, remotes, "tiny", kernels)
 
-    def _last_sessions(self) -> Iterator[str]:
-        replays = round(1_000_000 / GRAPH_NODES * min(1, self.effort * 2))
-        remotes = [r for r in self._using("gpu", "default") if not r.configuration.twin]
+    def _long_sessions(self) -> None:
+        replays = self._scaled(LONG_BURST_KERNELS // GRAPH_NODES)
+        remotes = self._using("gpu", "default")
         self._bursts("replayed", replays * GRAPH_NODES, remotes, "graph", replays)
         for remote in self._using("default")[:1]:
             self.data["scope_recording"] = remote.call("scope_costs")
-        yield "long sessions and scopes"
+
+    def _scaled(self, size: int) -> int:
+        """Sessions keep the size that the targets name, unless the effort is under a half."""
+        return max(1, round(size * min(1, self.effort * 2)))
 
     def _bursts(
         self, kind: str, kernels: int, remotes: list[Remote], workload: str, units: int
     ) -> None:
         """Summaries need no GPU and torch.profiler's is long, so the next burst does not wait."""
-        bursts = {}
+        pending, bursts = {}, {}
         for remote in remotes:
-            bursts[remote] = remote.call("burst", workload, units)
+            pending[remote] = remote.call("burst", workload, units)
             remote.send("summarize")
-        sessions = self.data.setdefault("sessions", {})
-        results = sessions.setdefault(kind, {"kernels": kernels, "bursts": {}})["bursts"]
-        for remote, burst in bursts.items():
+        for remote, burst in pending.items():
             summary = remote.receive()
             if burst:
                 burst["to_summary_ns"] = summary and burst["to_arrays_ns"] + summary
-                results.setdefault(remote.name, []).append(burst)
+                bursts[remote.name] = burst
+        self.data.setdefault("sessions", {})[kind] = {"kernels": kernels, "bursts": bursts}

@@ -14,8 +14,6 @@ from .plan import BASELINE, KERNELS_PER_UNIT
 Table = dict[str, dict[str, Estimate]]
 """Figures by configuration, then by measure."""
 
-_FIRST_SESSION_ONLY = ("start_ns", "peak_bytes")
-
 
 @dataclass
 class Figures:
@@ -79,14 +77,10 @@ def _workload(workload: str, timings: dict[str, Any]) -> Table:
     return table
 
 
-def _session(bursts: dict[str, list[dict[str, Any]]], kernels: int) -> Table:
+def _session(bursts: dict[str, dict[str, Any]], kernels: int) -> Table:
     table: Table = {}
-    for name, repeats in bursts.items():
-        row = table[name] = {}
-        for measure, first in repeats[0].items():
-            counted = repeats[:1] if measure in _FIRST_SESSION_ONLY else repeats
-            if first is not None:
-                row[measure] = estimates.median([burst[measure] for burst in counted])
+    for name, burst in bursts.items():
+        row = table[name] = {m: estimates.median([v]) for m, v in burst.items() if v is not None}
         row["background_cores"] = row.pop("background_cpu_ns") / row["work_ns"]
         row["kernel_ns"] = row.pop("work_ns") * (1 / kernels)
         if "rows" in row:

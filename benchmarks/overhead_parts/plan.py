@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 BURST_KERNELS = 200_000
+LONG_BURST_KERNELS = 1_000_000
 GRAPH_NODES = 1000
 KERNELS_PER_UNIT = {"tiny": 1, "threads": 1, "graph": GRAPH_NODES}
 

@@ -64,7 +64,9 @@ def as_text(raw: dict[str, Any]) -> str:
     figures = Figures.of(raw)
     machine = {k: v for repeat in raw["repeats"] for k, v in repeat.get("machine", {}).items()}
     parts = [", ".join(f"{key} {value}" for key, value in (raw["setup"] | machine).items())]
-    parts.append("Medians; ± is half of a 90% bootstrap interval.")
+    parts.append(
+        "Medians; ± is half of a 90% bootstrap interval. A session is timed once a repeat."
+    )
     for name, table in figures.workloads.items():
         parts.append(_table(f"{name}: {SCHEDULES[name].title}", table))
     for kind, table in figures.sessions.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from .estimates import Estimate
 from .figures import Figures, Table
-from .plan import BASELINE, BURST_KERNELS, TWIN
+from .plan import BASELINE, BURST_KERNELS, GRAPH_NODES, LONG_BURST_KERNELS, TWIN
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,13 @@ def _for_records(figures: Figures, records: str) -> Iterator[Target]:
 
     always_on = _get(figures.workloads.get("sustained", {}), f"watch/{records}", "slowdown")
     yield Target(f"GPU-bound step slowed by watch/{records}", _scaled(always_on, 100), 0.5, "%")
-    replay = _get(figures.workloads.get("graph", {}), f"graph/{records}", "slowdown", least=1e-9)
+    graph = figures.workloads.get("graph", {})
+    replay = _get(graph, f"graph/{records}", "slowdown", least=0.99 / GRAPH_NODES)
     yield Target(f"graph replay slowed by graph/{records}", _scaled(replay, 100), 3, "%")
 
     eager, replayed = (
         figures.sessions[kind] if figures.session_kernels.get(kind) == size else {}
-        for kind, size in (("eager", BURST_KERNELS), ("replayed", 1_000_000))
+        for kind, size in (("eager", BURST_KERNELS), ("replayed", LONG_BURST_KERNELS))
     )
     for ours in gpu, default:
         speed = _ratio(eager, "torch.profiler", ours, "to_arrays_ns")

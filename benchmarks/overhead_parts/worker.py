@@ -62,10 +62,13 @@ class Worker:
             torch.cuda.empty_cache()
         return elapsed / schedule.units
 
-    def start(self) -> int:
-        """Start tracing, and say how long that took."""
+    def start(self, name: str) -> int:
+        """Start tracing a workload, and say how long that took."""
         self._units = 0
-        return _time(self._tracer.start)
+        elapsed = _time(self._tracer.start)
+        if name == "graph":  # Proton and the "graph" preset need to see a graph being made.
+            self._workloads[name] = WORKLOADS[name]()
+        return elapsed
 
     def stop(self) -> float | None:
         """Stop tracing, and say how many rows were recorded for each unit of work."""
@@ -79,7 +82,7 @@ class Worker:
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         resident = _memory("VmRSS:")
-        start = self.start()
+        start = _time(self._tracer.start)
         background = _background_cpu()
         work = _time(lambda: self._run(name, units))
         idle = perf_counter_ns()

@@ -3,6 +3,7 @@
 import pytest
 from cuda.bindings import driver
 
+from cuda_monitor.cupti import library
 from tests.gpu.checks import run_python
 from tests.gpu.workloads import check
 
@@ -23,10 +24,8 @@ def test_demo_records_the_real_gpu():
 
 
 def test_doctor_names_the_device_and_the_libcupti(libcupti):
-    from cuda_monitor.cupti import library
-
     done = run_python("-m", "cuda_monitor", "doctor")
     print(done.stdout)
     assert device_name() in done.stdout
-    assert str(library.load().path) in done.stdout
-    assert libcupti.records in done.stdout
+    assert f"{library.load().path}, CUPTI" in done.stdout
+    assert f"with {libcupti.records} records" in done.stdout

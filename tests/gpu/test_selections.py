@@ -35,9 +35,10 @@ def gpu():
 @pytest.fixture
 def mixed_work(gpu):
     """A function that does a little of everything: one kernel, then a graph of two."""
-    graph = gpu.graph(["node", "node"])
+    gpu.load("node")
 
     def work():
+        graph = gpu.graph(["node", "node"])  # it is traced whole only if made while recording
         with cm.scope("work"):
             gpu.launch(grid=(2, 3), block=64, shared=1024)
             graph.replay()
@@ -71,9 +72,9 @@ def test_presets(first, mixed_work):
         calls = counts(trace, "api_calls")
         assert_recorded(trace, {"tiny": 1, "node": 2})
         assert by_scope(trace) == {"work": 3}
-        wanted = "LaunchKernel GraphLaunch MemcpyHtoDAsync MemsetD8Async MemAlloc MemFree"
+        wanted = "GraphLaunch MemcpyHtoDAsync MemsetD8Async MemAlloc MemFree"
         assert all(calls.get(f"cu{name}") == 1 for name in wanted.split()), calls
-        assert "cuCtxSynchronize" in calls
+        assert {"cuLaunchKernel", "cuCtxSynchronize"} <= calls.keys()
         assert not {"cuCtxSetCurrent", "cuMemGetInfo"} & calls.keys()
 
     def graph_preset():
@@ -90,6 +91,15 @@ def test_presets(first, mixed_work):
 
     order = [gpu_preset, default_preset, graph_preset]
     check_all(*(order if first == "nodes" else order[::-1]), both_ways_at_once_are_refused)
+
+
+def test_the_graph_preset_does_not_lose_an_older_graph_in_silence(gpu):
+    graph = gpu.graph(["node", "node"])
+    with monitor_warnings() as warned:
+        trace = record("graph", graph.replay)
+    rows = len(trace["graph_trace"]), len(trace.kernels)
+    print(f"graph rows and kernels: {rows}; {warned}")
+    assert rows in ((1, 0), (0, 2)) or warned
 
 
 def test_the_full_preset(gpu, mixed_work):
