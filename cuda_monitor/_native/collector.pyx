@@ -217,7 +217,7 @@ cdef class Collector:
                 pthread_mutex_unlock(&lane.lock)
 
     def close(self):
-        """Stop the thread and free the pool. CUPTI may yet write to a buffer it kept: that leaks."""
+        """Stop the thread and free the pool, but for buffers that CUPTI may yet write to."""
         if self.lane == NULL:
             return
         cdef Lane* lane = self.locked()

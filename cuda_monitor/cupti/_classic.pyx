@@ -85,7 +85,7 @@ def record_size(uint32_t kind):
     cdef size_t i
     for i in range(PROBE_WORDS):
         words[i] = kind
-    for i in range(2):
+    for _ in range(2):
         if abi.cuptiActivityGetNextRecord(<uint8_t*>words, sizeof(words), &record):
             return 0
     return <char*>record - <char*>words

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
+from _ctypes import CFuncPtr
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple, SupportsIndex, TypeVar
@@ -71,7 +72,7 @@ def address(function: object) -> int:
     """The address of a native function, given as an integer or a ctypes function."""
     if isinstance(function, int):
         return function
-    if isinstance(function, ctypes._CFuncPtr):
+    if isinstance(function, CFuncPtr):
         return ctypes.cast(function, ctypes.c_void_p).value or 0
     raise UsageError(
         f"Expected a native function (an address or a ctypes function), not {function!r}:"

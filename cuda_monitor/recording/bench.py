@@ -16,7 +16,6 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from cuda_monitor.recording.monitor import Monitor
 from numpy.typing import NDArray
 
 from cuda_monitor._errors import UnavailableError, UsageError
@@ -25,6 +24,7 @@ from cuda_monitor.analysis.iterations import split
 from cuda_monitor.analysis.units import counted, duration
 from cuda_monitor.display import html
 from cuda_monitor.display.table import Table
+from cuda_monitor.recording.monitor import Monitor
 
 _MARKER_BYTES = 16 * 1_709
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.25, 5, 1_000

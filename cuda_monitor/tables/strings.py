@@ -19,7 +19,8 @@ class Strings(tuple[str, ...]):
 
     def take(self, ids: NDArray[Any]) -> NDArray[np.object_]:
         """The string for each id. Equal ids share one object."""
-        return np.array(self, dtype=object)[ids]
+        texts: NDArray[np.object_] = np.array(self, dtype=object)[ids]
+        return texts
 
 
 class StringsBuilder:
