@@ -75,7 +75,8 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
 @contextmanager
 def new_stream(path: Path, overwrite: bool) -> Iterator[io.BufferedIOBase]:
     """Like `new_file`, but yield an open file, which compresses if `path` ends in `.gz`."""
-    with new_file(path, overwrite) as draft, draft.open("wb") as file:
+    # Appending, because ext4 flushes a file that was truncated when it is closed.
+    with new_file(path, overwrite) as draft, draft.open("ab") as file:
         if path.suffix.lower() == ".gz":
             with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:
                 yield compressed

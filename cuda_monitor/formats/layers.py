@@ -223,6 +223,8 @@ def _label(table: str, name: str, value: int) -> str:
 
 def _per_value(index: Callable[..., int], *columns: Column) -> Column:
     """`index` of each row's values, called once for each distinct combination."""
+    if len(columns[0]) and all((values == values[0]).all() for values in columns):
+        return np.broadcast_to(np.uint32(index(*(v[0].item() for v in columns))), len(columns[0]))
     groups, firsts = group(*columns)
     distinct = zip(*(values[firsts].tolist() for values in columns), strict=True)
     return np.array([index(*values) for values in distinct], np.uint32)[groups]
@@ -247,7 +249,9 @@ def _arrows(tables: Tables, gpu: dict[str, Rows]) -> tuple[Column, dict[str, Col
         start, ids = gpu[table]["start"], gpu[table]["correlation_id"]
         first = (call >= 0) & (start == first_start[call]) & (calls["start"][call] <= start)
         rows = np.flatnonzero(first & (call_arrows[call] == 0))
-        rows = rows[group(call[rows])[1]]
+        chosen = np.empty(len(calls), np.intp)
+        chosen[call[rows]] = rows  # One row of those that began together.
+        rows = rows[chosen[call[rows]] == rows]
         gpu_arrows[table] = np.zeros(len(call), np.uint64)
         gpu_arrows[table][rows] = call_arrows[call[rows]] = ids[rows]
     return call_arrows, gpu_arrows

@@ -6,6 +6,7 @@ import os
 from collections import Counter, defaultdict
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -148,6 +149,14 @@ def test_an_arrow_joins_each_launch_to_its_first_work(view):
     assert [[side for side, _ in ends] for ends in arrows] == [["s", "f"]] * 8
     assert [("s", "cudaGraphLaunch"), ("f", "node")] in arrows
     assert [("s", "cuLaunchKernel"), ("f", "triton_add")] in arrows
+
+
+def test_graph_nodes_that_begin_together_get_one_arrow(view):
+    b = Builder()
+    replay = b.call("cudaGraphLaunch", 0, 5)
+    for add in (partial(b.kernel, "a"), partial(b.kernel, "b"), b.memset):
+        add(10, 20, correlation_id=replay)
+    assert [side for side, _ in view(b.tables()).arrows[replay]] == ["s", "f"]
 
 
 def test_memory_counters_and_environment_are_counter_tracks(view):
