@@ -1,0 +1,8 @@
+"""A stand-in libcupti and driver, for testing the package's own logic without a GPU.
+
+They cannot be unloaded, so they are only ever loaded in child processes: see `isolation`.
+"""
+
+V2 = 130401
+CLASSIC = 130001
+CUPTI_12 = 26

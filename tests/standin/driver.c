@@ -1,0 +1,71 @@
+/* A stand-in for libcuda.so.1, with one device and as few calls as the package needs. */
+#define _GNU_SOURCE
+#include <cuda.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+CUresult standin_sticky_error;
+static int initialised;
+static __thread int pushed;
+
+#define ANSWER(statement) return initialised ? ((statement), CUDA_SUCCESS) : CUDA_ERROR_NOT_INITIALIZED
+#define PRIMARY ((CUcontext)&initialised)
+
+CUresult cuInit(unsigned flags) { return initialised = 1, CUDA_SUCCESS; }
+
+CUresult cuDriverGetVersion(int *version) {
+    const char *wanted = getenv("STANDIN_DRIVER_VERSION");
+    *version = wanted ? atoi(wanted) : 13000;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) { ANSWER(*count = 1); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { ANSWER(*device = ordinal); }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) { ANSWER(snprintf(name, size, "Stand-in GPU")); }
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { ANSWER(*bytes = 1 << 30); }
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    ANSWER(*value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT       ? 132
+                    : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+                                                                                : 0);
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { ANSWER((*flags = 0, *active = 1)); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { ANSWER(*context = PRIMARY); }
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) { ANSWER(0); }
+CUresult cuCtxGetCurrent(CUcontext *context) { ANSWER(*context = pushed ? PRIMARY : NULL); }
+CUresult cuCtxPushCurrent(CUcontext context) { ANSWER(pushed++); }
+CUresult cuCtxPopCurrent(CUcontext *context) { ANSWER((pushed--, *context = PRIMARY)); }
+CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 1024, standin_sticky_error; }
+
+#define ENTRY(function) {#function, function}
+static const struct {
+    const char *name;
+    void *function;
+} ENTRIES[] = {
+    ENTRY(cuInit),
+    ENTRY(cuDriverGetVersion),
+    ENTRY(cuDeviceGetCount),
+    ENTRY(cuDeviceGet),
+    ENTRY(cuDeviceGetName),
+    ENTRY(cuDeviceTotalMem),
+    ENTRY(cuDeviceGetAttribute),
+    ENTRY(cuDevicePrimaryCtxGetState),
+    ENTRY(cuDevicePrimaryCtxRetain),
+    ENTRY(cuDevicePrimaryCtxRelease),
+    ENTRY(cuCtxGetCurrent),
+    ENTRY(cuCtxPushCurrent),
+    ENTRY(cuCtxPopCurrent),
+    ENTRY(cuCtxGetLimit),
+};
+
+CUresult cuGetProcAddress(
+    const char *name, void **function, int version, cuuint64_t flags, CUdriverProcAddressQueryResult *status
+) {
+    *function = NULL;
+    for (size_t i = 0; i < sizeof ENTRIES / sizeof *ENTRIES; i++)
+        if (!strcmp(ENTRIES[i].name, name)) *function = ENTRIES[i].function;
+    if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,111 @@
+/* Hooks that do what a CUDA program does, as CUPTI would see it. */
+#include "standin.h"
+
+typedef struct {
+    CUpti_CallbackDomain domain;
+    CUpti_CallbackId id;
+    const char *function;
+} Call;
+
+/* What Python asks for. With no `runtime` call it is the driver's alone, and so on. */
+typedef struct {
+    uint64_t kind, count, nodes, duration, running, device, stream, grid, block, bytes, copy_kind;
+    uint64_t runtime, driver;
+    const char *runtime_name, *driver_name, *name;
+} Work;
+
+/* Subscriber callbacks run without the lock: they may call CUPTI. */
+static void call_back(Call call, CUpti_CallbackData *data, uint64_t *slots) {
+    EACH_CLIENT(client) {
+        if (!call.id || !client->callbacks[call.domain][call.id]) continue;
+        CUpti_CallbackFunc callback = client->callback;
+        void *userdata = client->userdata;
+        if (data) {
+            data->functionName = call.function;
+            data->correlationData = &slots[client - clients];
+        }
+        pthread_mutex_unlock(&lock);
+        callback(userdata, call.domain, call.id, data);
+        pthread_mutex_lock(&lock);
+    }
+}
+
+static void emit_to_all(const Event *event) {
+    bool is_call = event->kind == KIND(RUNTIME) || event->kind == KIND(DRIVER);
+    EACH_CLIENT(client) {
+        bool muted = is_call && client->muted[event->kind == KIND(RUNTIME)][event->cbid];
+        if (client->enabled[event->kind] && !muted) emit(client, event);
+    }
+}
+
+static void run_on_gpu(const Work *work, uint64_t correlation) {
+    static uint64_t gpu_clock;
+    bool whole_graph = false;
+    EACH_CLIENT(client) whole_graph |= work->nodes && client->enabled[KIND(GRAPH_TRACE)];
+    Event event = {
+        .kind = whole_graph ? KIND(GRAPH_TRACE) : work->kind,
+        .correlation = correlation,
+        .device = work->device,
+        .stream = work->stream,
+        .graph = work->nodes != 0,
+        .grid = work->grid,
+        .block = work->block,
+        .bytes = work->bytes,
+        .copy_kind = work->copy_kind,
+        .name = work->name,
+        .running = work->running,
+    };
+    uint64_t records = work->nodes && !whole_graph ? work->nodes : 1;
+    for (uint64_t i = 0; i < records; i++) {
+        event.id = work->nodes ? i + 1 : 0;
+        event.start = now();
+        if (!work->running && event.start < gpu_clock) event.start = gpu_clock;
+        event.end = work->duration == NEVER ? NEVER : event.start + work->duration;
+        if (!work->running) gpu_clock = event.end;
+        emit_to_all(&event);
+    }
+}
+
+static void submit_one(const Work *work) {
+    LOCKED;
+    Call runtime = {CUPTI_CB_DOMAIN_RUNTIME_API, work->runtime, work->runtime_name};
+    Call driver = {CUPTI_CB_DOMAIN_DRIVER_API, work->driver, work->driver_name};
+    uint64_t slots[2][CLIENTS] = {0};
+    Event call = {
+        .kind = work->runtime ? KIND(RUNTIME) : KIND(DRIVER),
+        .cbid = work->runtime ? work->runtime : work->driver,
+        .correlation = standin_settings.next_correlation++,
+        .start = now(),
+    };
+    CUpti_CallbackData data = {
+        .callbackSite = CUPTI_API_ENTER,
+        .correlationId = call.correlation,
+        /* Only a kernel launch has a valid symbol. */
+        .symbolName = work->name && !work->nodes ? work->name : (const char *)1,
+    };
+    call_back(runtime, &data, slots[0]);
+    call_back(driver, &data, slots[1]);
+    if (work->kind) run_on_gpu(work, call.correlation);
+    data.callbackSite = CUPTI_API_EXIT;
+    call_back(driver, &data, slots[1]);
+    call_back(runtime, &data, slots[0]);
+    call.end = now();
+    emit_to_all(&call);
+}
+
+void standin_submit(const Work *work) {
+    for (uint64_t i = 0; i < work->count; i++) submit_one(work);
+}
+
+void standin_mark(uint32_t flags, uint32_t id, const char *name) {
+    LOCKED;
+    emit_to_all(&(Event){.kind = KIND(MARKER), .start = now(), .flags = flags, .id = id, .name = name});
+}
+
+void standin_notify(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
+    LOCKED;
+    call_back((Call){domain, id}, NULL, NULL);
+}
+
+/* A copy that lasts as long as the process, as CUPTI's names do. */
+const char *standin_keep(const char *text) { return strdup(text); }
