@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from cuda_monitor.recording.monitor import Monitor
 
 _TICK_SECONDS = 0.2
+_STALL_POLL_SECONDS = 1.0
+"""Looking for progress takes a flush, which costs each launching thread a new buffer."""
 
 
 class Patrol:
@@ -45,6 +49,8 @@ class Patrol:
         self._listener: Listener | None = None
         self._hang_timeout = hang_timeout
         self._hanging = False
+        self._stall_poll = min(_STALL_POLL_SECONDS, (hang_timeout or math.inf) / 4)
+        self._stall = -math.inf, 0.0
         self._pid: int | None = None
         self._guard = Guard()
 
@@ -66,6 +72,13 @@ class Patrol:
             stopped.set()
             thread.join()
             self._check_dumps(last=True)
+
+    def stalled_for(self) -> float:
+        """For how many seconds launched work had made no progress, when last looked at."""
+        now = time.monotonic()
+        if now - self._stall[0] >= self._stall_poll:
+            self._stall = now, self._monitor._stalled_for()
+        return self._stall[1]
 
     def on_exception(self, error: BaseException | None, fatal: bool) -> None:
         """Dump for an exception that ends the program or, if not `fatal`, a thread."""
@@ -95,7 +108,7 @@ class Patrol:
     def _check_hang(self) -> None:
         if self._hang_timeout is None:
             return
-        seconds = self._monitor._stalled_for()
+        seconds = self.stalled_for()
         reported, self._hanging = self._hanging, seconds >= self._hang_timeout
         if reported or not self._hanging:
             return

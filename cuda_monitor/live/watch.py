@@ -218,7 +218,7 @@ class Watch:
             return None
         return Vitals(
             memory={"records": self._monitor._memory_used(), "ring": self._recorder.nbytes},
-            stalled_seconds=self._monitor._stalled_for(),
+            stalled_seconds=self._patrol.stalled_for(),
             hangs=self._patrol.hangs,
             dumps=self._recorder.dumps,
         )

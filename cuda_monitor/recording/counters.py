@@ -99,7 +99,7 @@ class _Collector:
         before, self._polled = self._polled, time.time_ns()
         expected = (self._polled - before) // _SAMPLE_NS
         samples = list(self.handle.decode(min(max(2 * expected, 0) + 64, _MAX_DECODE)))
-        rows: Rows = np.zeros(len(samples), schema.dtype("counters"))
+        rows = np.zeros(len(samples), schema.dtype("counters"))
         times = np.array([(s.start_timestamp, s.end_timestamp) for s in samples], np.uint64)
         rows["start"], rows["end"] = times.reshape(-1, 2).view(np.int64).T
         rows["device_id"] = self._device
@@ -107,14 +107,14 @@ class _Collector:
         for column, values in zip(_METRICS, percents.T, strict=True):
             rows[column] = np.clip(values / 100, 0, 1)
         # A session's first sample has no valid start, and may have no valid values.
-        rows = rows[
+        valid: Rows = rows[
             (rows["start"] >= self._newest)
             & (rows["end"] > rows["start"])
             & (rows["end"] < time.time_ns() + _CLOCK_SLACK_NS)
             & np.isfinite(percents).all(axis=1)
         ]
-        self._newest = int(rows["end"].max(initial=self._newest))
-        return rows
+        self._newest = int(valid["end"].max(initial=self._newest))
+        return valid
 
     def close(self) -> None:
         try:

@@ -11,6 +11,7 @@ def start_watch(monkeypatch):
     """Starts watches on fake monitors, and gives each with its monitor."""
     monkeypatch.setattr("cuda_monitor.recording.monitor.Monitor", FakeMonitor)
     monkeypatch.setattr("cuda_monitor.live.patrol._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("cuda_monitor.live.patrol._STALL_POLL_SECONDS", 0)
     monkeypatch.setattr("cuda_monitor.live.recorder.SETTLE_SECONDS", 0.05)
     with ExitStack() as stack:
 
