@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import cuda_monitor
+from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import driver
 from cuda_monitor.cli.settings import Settings
 from cuda_monitor.cli.sink import Sink
 from cuda_monitor.cli.terminal import say
+from cuda_monitor.recording import nvtx
 from cuda_monitor.recording.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -29,10 +31,9 @@ _recorders: dict[int, _Recorder] = {}
 _exit = os._exit
 
 
-def start() -> None:
+def start(settings: str) -> None:
     """Begin recording this process, or wait until another thread has."""
-    pid = os.getpid()
-    (_recorders.get(pid) or _recorders.setdefault(pid, _Recorder(Settings.inherited()))).start()
+    _recorders.setdefault(os.getpid(), _Recorder(Settings.parse(settings))).start()
 
 
 def finish() -> None:
@@ -57,6 +58,9 @@ class _Recorder:
         self._monitor: Monitor | Watch | None = None
         self._sink: Sink | None = None
         self._port_claim: socket.socket | None = None
+        # The child of a recording process is started on spec. Most such children never use CUDA.
+        self._speculative = bool(_recorders)
+        self._held_back = ""
 
     def start(self) -> None:
         with self._lock, self._reporting("is not recorded"):
@@ -64,9 +68,12 @@ class _Recorder:
                 return
             self._started = True
             os._exit = _finish_and_exit  # A forked child of multiprocessing leaves this way.
+            atexit.register(finish)
             delay = self._settings.not_before - time.time()
             if delay <= 0:
                 self._begin(late=False)
+            else:
+                nvtx.route_to_cupti()
             if delay > 0 or self._settings.duration:
                 threading.Thread(
                     target=self._keep_time, args=[delay], name="cuda-monitor-run", daemon=True
@@ -75,6 +82,9 @@ class _Recorder:
     def finish(self) -> None:
         with self._lock:
             self._over.set()
+            message, self._held_back = self._held_back, ""
+            if message and driver.has_context():
+                say(message)
             monitor, self._monitor = self._monitor, None
             if monitor is None:
                 return
@@ -107,7 +117,7 @@ class _Recorder:
                 say(f"process {os.getpid()} serves metrics at {watch.metrics_url}")
         else:
             self._monitor = Monitor(settings.preset, **options).start()
-        atexit.register(finish)  # After the monitor's own exit handler, so as to run before it.
+        atexit.register(finish)  # Again, so as to run before the monitor's own exit handler.
 
     def _claim_port(self, base: int) -> int:
         """The first port from `base + LOCAL_RANK` that no other recorded process has taken."""
@@ -128,5 +138,8 @@ class _Recorder:
         try:
             yield
         except Exception as error:
-            if str(error) != self._settings.known_problem:
-                say(f"process {os.getpid()} {consequence}: {str(error) or repr(error)}")
+            message = f"process {os.getpid()} {consequence}: {str(error) or repr(error)}"
+            if self._speculative and not self._over.is_set():
+                self._held_back = message
+            elif str(error) != self._settings.known_problem:
+                say(message)

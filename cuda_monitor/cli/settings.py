@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cuda_monitor.cli import bootstrap
-from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import EAGER_VARIABLE
-
-_VARIABLE = "CUDA_MONITOR_RUN"
+from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import EAGER_VARIABLE, SETTINGS_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -35,11 +33,11 @@ class Settings:
         paths = [str(Path(bootstrap.__file__).parent), os.environ.get("PYTHONPATH")]
         return {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            _VARIABLE: json.dumps(asdict(self)),
+            SETTINGS_VARIABLE: json.dumps(asdict(self)),
             EAGER_VARIABLE: "1" if self.eager else "",
         }
 
     @classmethod
-    def inherited(cls) -> Settings:
-        """The settings that this process was started with."""
-        return cls(**json.loads(os.environ[_VARIABLE]))
+    def parse(cls, text: str) -> Settings:
+        """The settings that `environment` wrote."""
+        return cls(**json.loads(text))

@@ -114,6 +114,10 @@ def test_the_slow_rank_of_a_torchrun_job_is_named(tmp_path, monkeypatch, cause):
 
 
 WORK = {
+    "cupy": (
+        "import cupy",
+        "[cupy.ElementwiseKernel('', 'int8 y', 'y = 1', 'erf_like')(size=8) for _ in range(count)]",
+    ),
     "bindings": ("from tests.gpu.workloads import Gpu", "Gpu().launch('erf', count=count)"),
     "torch": ("import torch", "[torch.ones(8, device='cuda').erf().cpu() for _ in range(count)]"),
 }
@@ -121,20 +125,17 @@ WORK = {
 
 @pytest.mark.gpu(once=True, timeout=180)
 @pytest.mark.parametrize(
-    ("library", "method", "options"),
-    [
-        ("bindings", "spawn", []),
-        ("bindings", "forkserver", []),
-        ("torch", "fork", []),
-        ("bindings", "fork", ["--eager"]),  # CUPTI is attached in the parent before it forks.
-    ],
+    ("library", "method"),
+    [("bindings", "spawn"), ("bindings", "forkserver"), *((library, "fork") for library in WORK)],
 )
-def test_children_that_are_the_first_to_use_cuda(tmp_path, library, method, options):
+def test_children_that_are_the_first_to_use_cuda(tmp_path, library, method):
     imports, work = WORK[library]
     source = f"""
         import multiprocessing
+        from cuda_monitor import scope
         {imports}
 
+        @scope('work')
         def work(count):
             if count:
                 {work}
@@ -148,25 +149,29 @@ def test_children_that_are_the_first_to_use_cuda(tmp_path, library, method, opti
                 child.join()
             print([child.exitcode for child in children])
     """
-    done, traces = run(tmp_path, source, options=options)
+    done, traces = run(tmp_path, source)
     assert done.stdout == "[0, 0, 0]\n", done.stderr
     assert sorted(launches(trace, "erf") for trace in traces) == [3, 5], done.stderr
+    assert all(by_scope(trace).get("work") == len(trace.kernels) for trace in traces)
 
 
-@pytest.mark.gpu(once=True, timeout=180)
-def test_a_cupy_script(tmp_path):
+@pytest.mark.gpu(once=True)
+def test_a_child_forked_from_a_recording_parent_runs_on_and_says_so(tmp_path):
     source = """
-        import cupy
+        import os, sys
+        from tests.gpu.workloads import Gpu
 
-        step = cupy.ElementwiseKernel("float32 x", "float32 y", "y = x + 1", "plus_one")
-        x = cupy.zeros(8, "float32")
-        for _ in range(11):
-            x = step(x)
-        print(int(x[0]))
+        if not os.fork():
+            gpu = Gpu()
+            gpu.launch("child", count=3)
+            os._exit(gpu.count())
+        status = os.waitstatus_to_exitcode(os.wait()[1])
+        Gpu().launch("parent")
+        sys.exit(status)
     """
-    done, (trace,) = run(tmp_path, source)
-    assert done.stdout == "11\n"
-    assert launches(trace, "plus_one") == 11, counts(trace)
+    done, traces = run(tmp_path, source, options=["--eager"], status=3)
+    assert [counts(trace) for trace in traces] == [{"parent": 1}]
+    assert "is not recorded" in done.stderr, done.stderr
 
 
 @pytest.mark.gpu

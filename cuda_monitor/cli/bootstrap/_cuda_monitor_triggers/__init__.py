@@ -1,7 +1,8 @@
 """Starts the recorder just before a process's first CUDA work, and no earlier than it must.
 
 Until then the process pays for one dictionary look-up an import. Starting late also means that
-the framework has chosen its libcupti, and that a parent which only forks never attaches CUPTI.
+the framework has chosen its libcupti, and that a parent which only forks never attaches CUPTI,
+which would not work in its children.
 """
 
 from __future__ import annotations
@@ -10,54 +11,20 @@ import atexit
 import os
 import sys
 
-from . import driver, hooks
+from . import driver, hooks, libraries
 
 TYPE_CHECKING = False  # Importing `typing` would slow down every interpreter's start.
 if TYPE_CHECKING:
     from types import ModuleType
 
+SETTINGS_VARIABLE = "CUDA_MONITOR_RUN"
 EAGER_VARIABLE = "CUDA_MONITOR_RUN_EAGER"
 _RECORDER = "cuda_monitor.cli.recorder"
 
-# These enter CUDA from native code with no warning, so recording starts once they are imported.
-_CUDA_LIBRARIES = (
-    "ctranslate2",
-    "cuda.core",
-    "cuda.core.experimental",
-    "cupy",
-    "faiss",
-    "jax_plugins.xla_cuda",  # JAX imports it when it first needs a device.
-    "lightgbm",
-    "llama_cpp",
-    "mlx.core",
-    "numba.cuda",
-    "nvidia.dali",
-    "onnxruntime",
-    "paddle",
-    "pycuda",
-    "rmm",
-    "taichi",
-    "tensorflow",
-    "tensorrt",
-    "warp",
-    "xgboost",
-)
-# Their scopes and ranges may open before the first CUDA call.
-_ANNOTATORS = ("cuda_monitor", "nvtx")
-# A program cannot give the GPU work through the runtime API without one of these.
-_RUNTIME_ENTRIES = (
-    "cudaFree",
-    "cudaGraph",
-    "cudaHost",
-    "cudaInitDevice",
-    "cudaLibrary",
-    "cudaMalloc",
-    "cudaSetDevice",
-    "cudaStreamCreate",
-)
-
 
 class _Process:
+    settings = os.environ.get(SETTINGS_VARIABLE)
+    """Read at once, as the program may clear its environment."""
     started = False
     eager = False
     """Whether CUDA could be entered at any moment, in a forked child too."""
@@ -68,13 +35,12 @@ class _Process:
 
 def install() -> None:
     """Arm every trigger."""
+    if not _Process.settings:
+        return
     hooks.after_import(
         {
-            **dict.fromkeys(_CUDA_LIBRARIES, lambda module: _start_eagerly()),
-            **dict.fromkeys(_ANNOTATORS, lambda module: _start()),
-            "torch": _watch_torch,
-            "cuda.bindings.driver": lambda module: hooks.before_call(module, ["cuInit"], _start),
-            "cuda.bindings.runtime": _watch_runtime,
+            **dict.fromkeys([*libraries.UNANNOUNCED, *libraries.WATCHERS], _watch_library),
+            "nvtx": lambda module: _route_nvtx(),
             "multiprocessing.pool": _watch_pool,
         }
     )
@@ -90,34 +56,33 @@ def _start() -> None:
     first, _Process.started = not _Process.started, True
     try:
         # Every caller goes in, so that a second thread waits until recording has begun.
-        __import__(_RECORDER, fromlist=["start"]).start()
+        __import__(_RECORDER, fromlist=["start"]).start(_Process.settings)
     except Exception as error:
         if first:
             _say(f"is not recorded: {sys.executable} cannot load cuda_monitor ({error})")
 
 
 def _start_eagerly() -> None:
-    _Process.eager = True
     _start()
+    if not _Process.eager:
+        _Process.eager = True
+        # Registered only now, to run after the handlers that make threads and CUPTI usable again.
+        os.register_at_fork(after_in_child=_start)
 
 
-def _watch_runtime(runtime: ModuleType) -> None:
-    entries = [
-        name
-        for name, value in vars(runtime).items()
-        if name.startswith(_RUNTIME_ENTRIES) and callable(value) and not isinstance(value, type)
-    ]
-    hooks.before_call(runtime, entries, _start)
-
-
-def _watch_torch(torch: ModuleType) -> None:
+def _route_nvtx() -> None:
+    """Let a later monitor hear a library that makes its first NVTX call before any CUDA call."""
     try:
-        torch.cuda._lazy_call(_start)  # Runs when torch initialises CUDA, here or after a fork.
-    except AttributeError:
+        __import__("cuda_monitor.recording.nvtx", fromlist=["route_to_cupti"]).route_to_cupti()
+    except Exception:  # `_start` will meet the same problem, and report it.
+        return
+
+
+def _watch_library(module: ModuleType) -> None:
+    try:
+        libraries.WATCHERS[module.__name__](module, _start)
+    except (AttributeError, KeyError):  # No watcher, or a release that it does not fit.
         _start_eagerly()
-    nvtx = getattr(getattr(torch, "_C", None), "_nvtx", None)
-    if nvtx is not None:
-        hooks.before_call(nvtx, ["markA", "rangePushA", "rangeStartA"], _start)
 
 
 def _watch_pool(pool: ModuleType) -> None:
@@ -133,8 +98,6 @@ def _before_fork() -> None:
 def _in_forked_child() -> None:
     _Process.cut_off |= _Process.initialised_at_fork
     _Process.started = False
-    if _Process.eager:
-        _start()
 
 
 def _report_missed_work() -> None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    Action = Callable[[], object]
     Hook = Callable[[ModuleType], object]
 
 
@@ -19,30 +20,42 @@ def after_import(hooks: Mapping[str, Hook]) -> None:
     sys.meta_path.insert(0, _Finder(hooks))
 
 
-def before_call(module: ModuleType, names: Iterable[str], action: Callable[[], object]) -> None:
-    """Do `action` when one of a module's functions is first called, then put them all back."""
-    from functools import wraps
+def before_call(module: ModuleType, names: Iterable[str], action: Action) -> Action:
+    """Do `action` when one of a module's functions is first called, then put them all back.
 
+    The result puts them back sooner.
+    """
     originals = {name: getattr(module, name) for name in names if hasattr(module, name)}
     armed = True
 
-    def tripwire(function: Callable[..., object]) -> Callable[..., object]:
-        @wraps(function)
-        def call(*args: object, **kwargs: object) -> object:
-            nonlocal armed
-            if armed:
-                action()
-                armed = False
-                vars(module).update(originals)
-            try:
-                return function(*args, **kwargs)
-            except BaseException as error:
-                _hide_frame(error)
-                raise
+    def disarm() -> None:
+        nonlocal armed
+        armed = False
+        vars(module).update(originals)
 
-        return call
+    def trip() -> None:
+        if armed:  # A wrapper lives on wherever it was imported by name.
+            action()
+            disarm()
 
-    vars(module).update({name: tripwire(function) for name, function in originals.items()})
+    vars(module).update({name: preceded(function, trip) for name, function in originals.items()})
+    return disarm
+
+
+def preceded(function: Callable[..., object], action: Action) -> Callable[..., object]:
+    """A function that does `action` first."""
+    from functools import wraps
+
+    @wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        action()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            _hide_frame(error)
+            raise
+
+    return call
 
 
 class _Finder:
