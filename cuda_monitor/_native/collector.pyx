@@ -103,14 +103,12 @@ cdef class Collector:
         self.unlock_windows()
 
     def end_window(self, Decoder decoder not None):
-        """Give `decoder` no buffer handed out from now on. Returns the first such serial."""
+        """Give `decoder` no buffer handed out from now on."""
         cdef Lane* lane = self.lock_windows()
         cdef Window* window = self.find(decoder)[0]
-        cdef uint64_t serial = lane.pool.next_serial
         if window:
-            serial = window.last = min(window.last, serial)
+            window.last = min(window.last, lane.pool.next_serial)
         self.unlock_windows()
-        return serial
 
     def remove(self, Decoder decoder not None):
         """Give `decoder` nothing more."""
@@ -134,8 +132,7 @@ cdef class Collector:
     cdef Lane* lock_windows(self) except NULL:
         cdef Lane* lane = self.locked()
         pthread_mutex_unlock(&lane.lock)
-        with nogil:
-            pthread_mutex_lock(&lane.decoding)
+        pthread_mutex_lock(&lane.decoding)  # With the GIL, as in `Decoder.take`.
         pthread_mutex_lock(&lane.lock)
         return lane
 
@@ -175,13 +172,18 @@ cdef class Collector:
         pthread_mutex_unlock(&lane.lock)
         return serial
 
-    def pending(self, uint64_t before=UINT64_MAX):
-        """How many buffers with records, and with a serial below `before`, CUPTI still holds."""
+    def pending(self, Decoder decoder=None, uint64_t before=UINT64_MAX):
+        """How many buffers with records CUPTI still holds, in one decoder's window or in all.
+
+        Only those with a serial below `before` count.
+        """
         cdef Lane* lane = self.locked()
+        cdef Window* window = self.find(decoder)[0]
         cdef Buffer* buffer = lane.lent.first
         cdef size_t count = 0
-        while buffer and buffer.serial < before:
-            count += peek(buffer.data, 8) != 0
+        cdef uint64_t first = window.first if window else 0
+        while buffer and buffer.serial < min(before, window.last if window else before):
+            count += buffer.serial >= first and peek(buffer.data, 8) != 0
             buffer = buffer.next
         pthread_mutex_unlock(&lane.lock)
         return count

@@ -137,6 +137,7 @@ cdef class Decoder:
         for kind in kinds:
             if 0 <= kind < MAX_KINDS:
                 self.wanted[kind].channel = CALL_LOG if use else ACTIVITY
+        self.programs[0].words = self.programs[1].words = 0  # Compile the plans again.
 
     def replay(self, buffer, layout, pointers=None):
         """Decode a saved buffer, which must have `BUFFER_SLACK` spare bytes at its end.
@@ -173,8 +174,8 @@ cdef class Decoder:
         """
         cdef size_t i, j
         cdef Table* table
-        with nogil:
-            pthread_mutex_lock(&self.lock)
+        # With the GIL: waiting for it while holding the lock would stall decoding, or deadlock.
+        pthread_mutex_lock(&self.lock)
         try:
             tables = []
             for i in range(self.table_count):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from functools import cache
 
@@ -10,7 +9,7 @@ from cuda_monitor._errors import UsageError
 from cuda_monitor._support import unknown_name
 from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain
 from cuda_monitor.cupti._records import CALLS
-from cuda_monitor.cupti._values import Named
+from cuda_monitor.cupti._values import Named, unsigned_number
 
 DOMAINS = {
     ActivityKind.RUNTIME: CallbackDomain.RUNTIME_API,
@@ -45,7 +44,7 @@ def numbers(kind: int, call: Named) -> list[int]:
     """The numbers of a call. A plain name means all its versions."""
     known = names(kind)
     if not isinstance(call, str):
-        return [operator.index(call)]
+        return [unsigned_number(call, 32, "A call")]
     found = [number for number, name in known.items() if call in (name, CALLS[kind][number])]
     if not found:
         raise unknown_name("call", call, known.values())

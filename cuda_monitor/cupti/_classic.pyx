@@ -4,6 +4,7 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from cuda_monitor.cupti cimport _abi as abi
 
+from cuda_monitor.cupti._enums import ActivityKind
 from cuda_monitor.cupti._records import ATTRIBUTE_SIZES
 from cuda_monitor.cupti._values import check
 
@@ -25,7 +26,8 @@ def enable(abi.CUpti_ActivityKind kind, *, bint dump=False):
     """Record a kind; with `dump`, also the objects of it that exist."""
     with nogil:
         result = abi.cuptiActivityEnableAndDump(kind) if dump else abi.cuptiActivityEnable(kind)
-    check("cuptiActivityEnableAndDump" if dump else "cuptiActivityEnable", result)
+    function = "cuptiActivityEnableAndDump" if dump else "cuptiActivityEnable"
+    check(function, result, f"kind {ActivityKind(kind).name}")
 
 
 def disable(abi.CUpti_ActivityKind kind):

@@ -4,6 +4,7 @@ from libc.stdint cimport uint32_t
 
 from cuda_monitor.cupti cimport _abi as abi
 
+from cuda_monitor.cupti._subscriber import forget_all
 from cuda_monitor.cupti._values import check
 from cuda_monitor.cupti.library import load
 
@@ -42,6 +43,7 @@ def finalize():
     with nogil:
         result = abi.cuptiFinalize()
     check("cuptiFinalize", result)
+    forget_all()
 
 
 def set_flush_period(uint32_t milliseconds):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import warn
 from cuda_monitor.cupti import _calls
 from cuda_monitor.cupti._enums import CallbackDomain, ResourceCallback, StateCallback, SyncCallback
-from cuda_monitor.cupti._values import Callback, Named, member
+from cuda_monitor.cupti._values import Callback, Named, member, unsigned_number
 
 Handler = Callable[[Callback], object]
 
@@ -29,9 +28,7 @@ def callback_ids(domain: CallbackDomain, callback: Named | None) -> list[int | N
         return list(_calls.numbers(_CALL_KINDS[domain], callback))
     if domain in _ENUMS:
         return [member(_ENUMS[domain], callback)]
-    if isinstance(callback, str):
-        raise UsageError(f"Give callbacks of the {domain.name} domain by number.")
-    return [operator.index(callback)]
+    return [unsigned_number(callback, 32, f"A callback of the {domain.name} domain")]
 
 
 class Handlers:

@@ -7,6 +7,7 @@ from typing_extensions import disjoint_base
 from cuda_monitor.cupti._handlers import Handler
 from cuda_monitor.cupti._values import Buffer, Named
 
+def forget_all() -> None: ...
 def has_other_users() -> bool: ...
 
 @disjoint_base

@@ -29,6 +29,7 @@ from cuda_monitor.cupti._values import (
     field_ids,
     member,
     parse_layout,
+    unsigned_number,
 )
 from cuda_monitor.cupti.library import load
 
@@ -66,6 +67,12 @@ cdef void dispatch(
             correlation_id=call.correlationId,
         )
     subscriber.handlers.dispatch(event)
+
+
+def forget_all():
+    """After `finalize`, no handle means anything."""
+    while subscribers:
+        subscribers.popitem()[1]._forget()
 
 
 @atexit.register
@@ -185,11 +192,7 @@ cdef class Subscriber:
         cdef abi.CUpti_SubscriberHandle handle = self.live()
         cdef abi.CUpti_ActivityAttribute which = member(ActivityAttr, attribute)
         cdef size_t size = ATTRIBUTE_SIZES.get(which, sizeof(uint64_t))
-        if not isinstance(value, int) or value < 0 or value.bit_length() > 8 * size:
-            raise UsageError(
-                f"{ActivityAttr(which).name} takes a {8 * size}-bit whole number, not {value!r}."
-            )
-        cdef uint64_t number = value
+        cdef uint64_t number = unsigned_number(value, 8 * size, ActivityAttr(which).name)
         with nogil:
             result = abi.cuptiActivitySetAttribute_v2(handle, which, &size, &number)
         check("cuptiActivitySetAttribute_v2", result, ActivityAttr(which).name)
@@ -320,12 +323,13 @@ cdef class Subscriber:
         check("cuptiActivityGetNumDroppedRecords_v2", result)
         return count
 
-    def push_external_id(self, uint64_t external_id, kind=ExternalCorrelationKind.CUSTOM0):
+    def push_external_id(self, external_id, kind=ExternalCorrelationKind.CUSTOM0):
         """Tag this thread's recorded API calls with an id, until it is popped."""
         cdef abi.CUpti_SubscriberHandle handle = self.live()
         cdef abi.CUpti_ExternalCorrelationKind which = member(ExternalCorrelationKind, kind)
+        cdef uint64_t number = unsigned_number(external_id, 64, "An external id")
         with nogil:
-            result = abi.cuptiActivityPushExternalCorrelationId_v2(handle, which, external_id)
+            result = abi.cuptiActivityPushExternalCorrelationId_v2(handle, which, number)
         check("cuptiActivityPushExternalCorrelationId_v2", result)
 
     def pop_external_id(self, kind=ExternalCorrelationKind.CUSTOM0):
@@ -343,6 +347,8 @@ cdef class Subscriber:
 
         It runs inside the CUDA call, with the GIL. What it raises becomes a warning.
         """
+        if not callable(handler):
+            raise UsageError(f"A handler is a function that takes a Callback, not {handler!r}.")
         domain = member(CallbackDomain, domain)
         for number in callback_ids(domain, callback):
             self._switch(domain, number, True)

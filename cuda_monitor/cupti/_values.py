@@ -59,11 +59,19 @@ def member(enum: type[_Enum], value: Named) -> _Enum:
         raise unknown_name(enum.__name__, value, map(str.lower, enum.__members__)) from None
 
 
-def field_ids(kind: ActivityKind, fields: Iterable[Named] | None) -> list[int]:
+def unsigned_number(value: object, bits: int, what: str) -> int:
+    """`value`, if it is a whole number that fits in so many bits."""
+    if not isinstance(value, SupportsIndex) or not 0 <= operator.index(value) < 1 << bits:
+        raise UsageError(f"{what} takes an unsigned {bits}-bit whole number, not {value!r}.")
+    return operator.index(value)
+
+
+def field_ids(kind: ActivityKind, fields: Iterable[Named] | str | None) -> list[int]:
     """A field selection as CUPTI wants it: the kind first, nothing twice. None means all."""
     if kind not in FAMILY_OF:
         raise UsageError(f"Records of kind {kind.name} have no selectable fields.")
     enum = FAMILY_OF[kind].fields
+    fields = [fields] if isinstance(fields, str) else fields
     chosen = enum if fields is None else [member(enum, field) for field in fields]
     return list(dict.fromkeys([enum["KIND"], *chosen]))
 

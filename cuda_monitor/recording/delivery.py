@@ -69,7 +69,7 @@ class Delivery:
         """Send the last batch, and return what no consumer got, with the run's total health."""
         self._stopping.set()
         if threading.current_thread() is not self._thread:
-            self._thread.join(timeout)
+            self._thread.join(timeout and min(timeout, threading.TIMEOUT_MAX))
         # The thread is still there if on_batch is stuck, or is what called stop().
         on_batch, self._on_batch = self._on_batch, None
         with self._writing:

@@ -39,8 +39,9 @@ class Recorder:
         self._progress: tuple[object, float] = (None, 0.0)
         self._counters: CounterSampler | None = None
         library.load()
-        process.driver()  # Import it now, so that stopping is quick.
+        # Both import modules on first use. Pay for that now, so that stopping is quick.
         process.devices()
+        np.unique([0])
         if selection.nvtx or selection.keep_markers:
             nvtx.route_to_cupti()
         self.began = self._batch_began = time.time_ns()
@@ -96,7 +97,7 @@ class Recorder:
                 if source is not None:
                     source.collector.catch_up()
                 now = time.time_ns()
-                batch = self._batcher.take(now, None if self._finished else _settler(source))
+                batch = self._batcher.take(now, None if self._finished else self._settler(source))
                 problems, self.member.problems = self.member.problems, Health()
             arrays = dict(batch.arrays)
             if self._counters is not None:
@@ -120,6 +121,13 @@ class Recorder:
                 self._progress = state, time.monotonic()
                 return 0.0
             return time.monotonic() - self._progress[1]
+
+    def _settler(self, source: Source | None) -> Callable[[], bool]:
+        """Tells, under the session's lock, whether the buffers handed out by now are all back."""
+        if source is None:
+            return lambda: True
+        decoder, serial = self.member.sink.decoder, source.collector.next_serial()
+        return lambda: not source.sinks or not source.collector.pending(decoder, serial)
 
     def _account(self, health: Health) -> None:
         total = self.total_health + health
@@ -150,11 +158,3 @@ class Recorder:
             thread_names=names,
             worker_threads=workers,
         )
-
-
-def _settler(source: Source | None) -> Callable[[], bool]:
-    """Tells, under the session's lock, whether the buffers handed out by now are all back."""
-    if source is None:
-        return lambda: True
-    serial = source.collector.next_serial()
-    return lambda: not source.sinks or not source.collector.pending(serial)

@@ -165,11 +165,11 @@ class Session:
         with self.lock:
             if member.source is not source:
                 return True
-            end = source.collector.end_window(member.sink.decoder)
+            source.collector.end_window(member.sink.decoder)
         began = checked = time.monotonic()
         while True:
             with self.flushed(member) as current:
-                if current is not source or not source.collector.pending(end):
+                if current is not source or not source.collector.pending(member.sink.decoder):
                     return True
             now = time.monotonic()
             problem = None
@@ -195,7 +195,7 @@ class Session:
             alone = len(self._sources) == 1 and not _control.enabled_kind_count()
             if alone and source.collector.pending():
                 source.flush(forced=True)
-        if held := source.collector.pending(source.collector.end_window(member.sink.decoder)):
+        if held := source.collector.pending(member.sink.decoder):
             note = "records that share a buffer with unfinished work are missing"
             member.problems += Health(incomplete=held, notes=(note,))
         source.collector.catch_up()

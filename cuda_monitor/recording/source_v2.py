@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cuda_monitor._errors import CuptiError
+from cuda_monitor._errors import CuptiError, UnavailableError
 from cuda_monitor.cupti import Subscriber
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
 from cuda_monitor.cupti._records import FAMILY_OF
@@ -60,8 +60,14 @@ class V2Source(Source):
             except CuptiError as error:
                 # A library older than the headers refuses the newest fields, or ignores them.
                 newest = max(accepted, default=0)
-                if error.code != Result.ERROR_INVALID_PARAMETER or newest <= newest_required:
+                if error.code != Result.ERROR_INVALID_PARAMETER or not newest:
                     raise
+                if newest <= newest_required:
+                    raise UnavailableError(
+                        f"This CUPTI refuses the {family.table} field"
+                        f" {family.fields(newest).name.lower()} ({error}). Leave it out, or use a"
+                        " newer CUPTI."
+                    ) from error
                 accepted = [field for field in accepted if field != newest]
         self._fields[kind] = fields
 
