@@ -34,11 +34,16 @@ _METRICS = {
 _PERCENT_OF_PEAK = ".avg.pct_of_peak_sustained_elapsed"
 _OLDEST_CUPTI = 130200
 _SAMPLE_NS = 2_000_000
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1.0
+"""A decode takes about 10 ms of CPU however few its samples."""
+_WAIT_SECONDS = 0.1
+"""Between looks for a context, while the process has none."""
 _DEVICE_BUFFER_BYTES = 32 << 20
+_SPARE_SAMPLES = 256
+"""Room for the samples that come while a decode waits for its turn."""
 _MAX_DECODE = 4096
-"""Samples decoded at once. The space for each is many kilobytes."""
-_MAX_POLLS_KEPT = 4096
+"""Samples decoded at once. Each takes 16 kB, and those that do not fit are lost."""
+_MAX_POLLS_KEPT = 1024
 """About 17 minutes and 16 MB of samples can wait for `take`."""
 _CLOCK_SLACK_NS = 1_000_000_000
 
@@ -98,7 +103,7 @@ class _Collector:
         """The samples that were not read before."""
         before, self._polled = self._polled, time.time_ns()
         expected = (self._polled - before) // _SAMPLE_NS
-        samples = list(self.handle.decode(min(max(2 * expected, 0) + 64, _MAX_DECODE)))
+        samples = list(self.handle.decode(min(max(expected, 0) + _SPARE_SAMPLES, _MAX_DECODE)))
         rows = np.zeros(len(samples), schema.dtype("counters"))
         times = np.array([(s.start_timestamp, s.end_timestamp) for s in samples], np.uint64)
         rows["start"], rows["end"] = times.reshape(-1, 2).view(np.int64).T
@@ -106,7 +111,7 @@ class _Collector:
         percents = np.array([s.metric_values for s in samples]).reshape(-1, len(_METRICS))
         for column, values in zip(_METRICS, percents.T, strict=True):
             rows[column] = np.clip(values / 100, 0, 1)
-        # A session's first sample has no valid start, and may have no valid values.
+        # A session's first sample has no valid start, nor do those that an earlier decode lost.
         valid: Rows = rows[
             (rows["start"] >= self._newest)
             & (rows["end"] > rows["start"])
@@ -156,7 +161,7 @@ class _Session:
                     self._close()
 
     def _run(self, api: ModuleType, ended: threading.Event) -> None:
-        while not ended.wait(_POLL_SECONDS):
+        while not ended.wait(_POLL_SECONDS if self._collector else _WAIT_SECONDS):
             with self._lock:
                 if ended.is_set():
                     return
