@@ -82,7 +82,15 @@ def dask_executor(address: str) -> Iterator[Executor]:
     except OSError as error:
         raise UnavailableError(f"No Dask scheduler answers at {address}.") from error
     with client:
-        yield client.get_executor(pure=False)
+        try:
+            yield client.get_executor(pure=False)
+        except Error:
+            raise
+        except Exception as error:
+            raise UnavailableError(
+                f"The cluster at {address} failed with {error!r}. Its scheduler and workers need"
+                " this version of cuda-monitor."
+            ) from error
 
 
 def _name(path: Path, folder: str) -> str:

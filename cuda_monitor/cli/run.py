@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import cuda_monitor
-from cuda_monitor._errors import Error, UsageError
+from cuda_monitor._errors import UsageError
 from cuda_monitor._support import import_optional
 from cuda_monitor.cli.arguments import count, non_negative, positive
 from cuda_monitor.cli.settings import Settings
@@ -155,11 +155,11 @@ def _job_folder(args: argparse.Namespace, command: list[str]) -> Path:
 
 
 def _why_no_recording() -> str:
-    from cuda_monitor.cupti import library
-
     try:
+        from cuda_monitor.cupti import library
+
         library.load()
-    except Error as error:
+    except Exception as error:  # Whatever is wrong with us, the program is still run.
         return str(error)
     return ""
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 import pytest
 
+import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.cli import COMMANDS, job
 from tests.cli.support import COMMAND, HOSTILE_NAMES, real_trace, save_job, simulate, steps
@@ -159,6 +160,9 @@ def test_a_dask_cluster_gives_the_same_report(cli, slow_job):
         address = cluster.scheduler_address
         on_dask = cli("report", slow_job, "--format", "json", "--scheduler", address)
         done = client.run(lambda dask_worker: dask_worker.state.executed_count)
+        refused = pytest.raises(cm.UnavailableError, match="ModuleNotFoundError")
+        with refused, job.dask_executor(address) as executor:
+            executor.submit(__import__, "not_on_the_workers").result()
     assert sum(done.values()) == 3
     assert on_dask.out == cli("report", slow_job, "--format", "json", "--workers", 1).out
     assert [straggler["rank"] for straggler in json.loads(on_dask.out)["stragglers"]] == [1]

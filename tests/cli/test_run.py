@@ -138,6 +138,12 @@ def test_a_process_that_only_imports_a_framework_pays_nothing_and_leaves_nothing
     assert "nothing was recorded" in done.stderr
 
 
+def test_a_chosen_libcupti_is_loaded_before_the_framework(run, tmp_path):
+    write(tmp_path / "warp.py", "print('libcupti' in open('/proc/self/maps').read())")
+    done, _ = run("import warp")
+    assert done.stdout == "True\n"
+
+
 def test_an_unknown_library_is_reported_and_needs_eager(run):
     source = "from tests.standin.gpu import Gpu; Gpu().launch(count=2)"
     done, traces = run(source)

@@ -116,7 +116,8 @@ def test_the_slow_rank_of_a_torchrun_job_is_named(tmp_path, monkeypatch, cause):
 WORK = {
     "cupy": (
         "import cupy",
-        "[cupy.ElementwiseKernel('', 'int8 y', 'y = 1', 'erf_like')(size=8) for _ in range(count)]",
+        "[cupy.ElementwiseKernel('int8 x', 'int8 y', 'y = x', 'erf_like')(cupy.empty(8, 'int8'))"
+        " for _ in range(count)]",
     ),
     "bindings": ("from tests.gpu.workloads import Gpu", "Gpu().launch('erf', count=count)"),
     "torch": ("import torch", "[torch.ones(8, device='cuda').erf().cpu() for _ in range(count)]"),

@@ -37,12 +37,13 @@ def install() -> None:
     """Arm every trigger."""
     if not _Process.settings:
         return
-    hooks.after_import(
+    hooks.around_import(
+        _preload_libcupti,
         {
             **dict.fromkeys([*libraries.UNANNOUNCED, *libraries.WATCHERS], _watch_library),
             "nvtx": lambda module: _route_nvtx(),
             "multiprocessing.pool": _watch_pool,
-        }
+        },
     )
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
     atexit.register(_report_missed_work)
@@ -68,6 +69,17 @@ def _start_eagerly() -> None:
         _Process.eager = True
         # Registered only now, to run after the handlers that make threads and CUPTI usable again.
         os.register_at_fork(after_in_child=_start)
+
+
+def _preload_libcupti() -> None:
+    """A copy that the user names must be loaded before a framework loads its own."""
+    if path := os.environ.get("CUDA_MONITOR_LIBCUPTI"):
+        try:
+            import ctypes
+
+            ctypes.CDLL(os.path.abspath(path), ctypes.RTLD_GLOBAL)
+        except (ImportError, OSError):  # `_start` will meet the same problem, and report it.
+            return
 
 
 def _route_nvtx() -> None:

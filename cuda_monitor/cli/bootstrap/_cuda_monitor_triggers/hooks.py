@@ -1,4 +1,4 @@
-"""Running code after an import or before a call, without showing in any traceback."""
+"""Running code around an import or before a call, without showing in any traceback."""
 
 from __future__ import annotations
 
@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     Hook = Callable[[ModuleType], object]
 
 
-def after_import(hooks: Mapping[str, Hook]) -> None:
-    """Call each hook with its module once that is imported. Digits that end a name are ignored."""
-    sys.meta_path.insert(0, _Finder(hooks))
+def around_import(before: Action, hooks: Mapping[str, Hook]) -> None:
+    """As each named module is imported, call `before`, and afterwards its hook with the module.
+
+    Digits that end a module's name are ignored.
+    """
+    sys.meta_path.insert(0, _Finder(before, hooks))
 
 
 def before_call(module: ModuleType, names: Iterable[str], action: Action) -> Action:
@@ -59,7 +62,8 @@ def preceded(function: Callable[..., object], action: Action) -> Callable[..., o
 
 
 class _Finder:
-    def __init__(self, hooks: Mapping[str, Hook]) -> None:
+    def __init__(self, before: Action, hooks: Mapping[str, Hook]) -> None:
+        self._before = before
         self._hooks = hooks
         self._searching: set[str] = set()  # Other finders may ask all the rest, as this one does.
 
@@ -75,16 +79,17 @@ class _Finder:
         finally:
             self._searching.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec, hook)  # type: ignore[assignment]
+            spec.loader = _Loader(spec, self._before, hook)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, spec: ModuleSpec, hook: Hook) -> None:
+    def __init__(self, spec: ModuleSpec, before: Action, hook: Hook) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
+        self._before = before
         self._hook = hook
 
     def __getattr__(self, name: str) -> Any:
@@ -92,6 +97,7 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
+        self._before()
         try:
             self._loader.exec_module(module)
         except BaseException as error:

@@ -8,40 +8,64 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+Finisher = Callable[[], Callable[[], None] | None]
+"""Gives the function that saves this process's records, or None if it is not recording."""
 
-def finish_on_terminate(pool: Any, finisher: Callable[[], Callable[[], None] | None]) -> None:
-    """Make a worker call what `finisher` gives, if anything, before it dies.
 
-    The handler is in place only between tasks, so that a busy worker still dies at once.
-    """
+def finish_on_terminate(pool: Any, finisher: Finisher) -> None:
+    """Make the workers of the module `pool` save their records before they die."""
     work = pool.worker
-
-    def terminate(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        if finish := finisher():
-            finish()
-        signal.raise_signal(number)
-
-    def swap(old: Any, new: Any) -> None:
-        if finisher() and signal.getsignal(signal.SIGTERM) == old:
-            signal.signal(signal.SIGTERM, new)
 
     @wraps(work)
     def worker(tasks: Any, results: Any, *args: object) -> None:
+        if threading.current_thread() is not threading.main_thread():  # In a ThreadPool.
+            work(tasks, results, *args)
+            return
+        guard = _Guard(finisher)
         get, put = tasks.get, results.put
 
         def get_task() -> object:
             task = get()
             if task is not None:  # None tells the worker to leave.
-                swap(terminate, signal.SIG_DFL)
+                guard.lower()
             return task
 
         def put_result(result: object) -> None:
-            swap(signal.SIG_DFL, terminate)
+            guard.lift()
             put(result)
 
-        if threading.current_thread() is threading.main_thread():  # Not in a ThreadPool.
-            tasks.get, results.put = get_task, put_result
+        tasks.get, results.put = get_task, put_result
         work(tasks, results, *args)
+        guard.save()
 
     pool.worker = worker
+
+
+class _Guard:
+    """Holds SIGTERM up while saving. It is lowered during a task, so a busy worker dies at once."""
+
+    def __init__(self, finisher: Finisher) -> None:
+        self._finisher = finisher
+        self._saving = False
+        self._terminated = False
+
+    def lift(self) -> None:
+        if self._finisher() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_signal)
+
+    def lower(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._on_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def save(self) -> None:
+        self._saving = True
+        if finish := self._finisher():
+            finish()
+        self.lower()
+        if self._terminated:
+            signal.raise_signal(signal.SIGTERM)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._terminated = True
+        if not self._saving:
+            self.save()
