@@ -1,0 +1,49 @@
+"""Misuse the extensions on purpose, to show that a sanitizer would notice. Not a test.
+
+python -m tests.native.faults address|undefined|thread
+"""
+
+import ctypes
+import sys
+import threading
+
+from cuda_monitor._native.collector import Collector
+from cuda_monitor._native.decoder import BUFFER_SLACK
+from cuda_monitor._native.memory import Budget
+from cuda_monitor.cupti import CallbackDomain
+from cuda_monitor.recording import selection
+from cuda_monitor.recording.sink import Sink
+from tests.native.records import pack
+
+
+def report_call(details):
+    function, lane = Collector().callbacks["calls"]
+    parameters = ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p
+    ctypes.CFUNCTYPE(None, *parameters)(function)(lane, CallbackDomain.RUNTIME_API, 1, details)
+
+
+def address():
+    """The callback's details have been freed."""
+    report_call(ctypes.addressof(ctypes.create_string_buffer(1024)))
+
+
+def undefined():
+    """The callback's details are misaligned."""
+    details = ctypes.create_string_buffer(1024)
+    report_call(ctypes.addressof(details) + 1)
+
+
+def thread():
+    """One thread rewinds, which takes no lock, while another decodes."""
+    decoder = Sink(selection.parse("gpu"), Budget(1 << 30)).decoder
+    data, layout = pack("memset", [{"start": 1, "end": 2}])
+    arguments = data * 500_000 + bytes(BUFFER_SLACK), layout
+    for _ in range(20):
+        decoding = threading.Thread(target=decoder.replay, args=arguments)
+        decoding.start()
+        while decoding.is_alive():
+            decoder.rewind()
+
+
+if __name__ == "__main__":
+    {"address": address, "undefined": undefined, "thread": thread}[sys.argv[1]]()

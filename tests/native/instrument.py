@@ -1,0 +1,42 @@
+"""Build a scratch copy of the project whose recording-side extensions are instrumented.
+
+    CUDA_MONITOR_SANITIZE=address python -m tests.native.instrument FOLDER [MODULE_PREFIX...]
+
+The other extensions are copied as they are, so the checkout must have been built in place.
+"""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from codegen.options import ROOT
+
+COPIED = ("codegen", "cuda_monitor", "templates", "tests")
+BUILD = """
+import sys
+from setuptools import setup
+from codegen.extensions import BuildExtensions, extensions
+
+setup(
+    ext_modules=[each for each in extensions() if each.name.startswith(tuple(sys.argv[1:]))],
+    cmdclass={"build_ext": BuildExtensions},
+    packages=[],
+    script_args=["--quiet", "build_ext", "--inplace"],
+)
+"""
+
+
+def instrument(folder, prefixes):
+    for name in COPIED:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    # The cache is keyed by content and flags, and holds the slow parse of the headers.
+    (folder / "build").mkdir()
+    (ROOT / "build/cache").mkdir(parents=True, exist_ok=True)
+    (folder / "build/cache").symlink_to(ROOT / "build/cache")
+    subprocess.run([sys.executable, "-c", BUILD, *prefixes], cwd=folder, check=True)
+    shutil.copy(ROOT / "pyproject.toml", folder)
+
+
+if __name__ == "__main__":
+    instrument(Path(sys.argv[1]), sys.argv[2:] or ["cuda_monitor._native", "cuda_monitor.cupti"])
