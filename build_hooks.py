@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from unittest import mock
 
 from setuptools import build_meta
 from setuptools.build_meta import (
@@ -35,8 +32,7 @@ Settings = dict[str, str | list[str]] | None
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     """NVIDIA's header wheels, unless this machine has new enough headers."""
-    options = Options.from_environment({**os.environ, **as_environment(config_settings)})
-    return [] if headers.find_local(options) else list(headers.WHEELS)
+    return [] if headers.find_local(_options(config_settings)) else list(headers.WHEELS)
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel
@@ -45,23 +41,26 @@ get_requires_for_build_editable = get_requires_for_build_wheel
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    with _generated_sources(config_settings):
-        return str(build_meta.build_wheel(wheel_directory, config_settings, metadata_directory))
+    _generate(config_settings)
+    return str(build_meta.build_wheel(wheel_directory, config_settings, metadata_directory))
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    with _generated_sources(config_settings):
-        return str(build_meta.build_editable(wheel_directory, config_settings, metadata_directory))
+    headers.keep(_generate(config_settings))
+    return str(build_meta.build_editable(wheel_directory, config_settings, metadata_directory))
 
 
-@contextmanager
-def _generated_sources(settings: Settings) -> Iterator[None]:
-    """Render the templates, and pass the settings on to setup.py through the environment."""
-    with mock.patch.dict(os.environ, as_environment(settings)):
-        options = Options.from_environment()
-        found = headers.find(options)
-        print(f"cuda_monitor: using {found}", file=sys.stderr)
-        render.generate(found, options)
-        yield
+def _options(settings: Settings) -> Options:
+    os.environ.update(as_environment(settings))  # That is where setup.py finds them.
+    return Options.from_environment()
+
+
+def _generate(settings: Settings) -> headers.Headers:
+    """Render the templates before setuptools lists the package's files."""
+    options = _options(settings)
+    found = headers.find(options)
+    print(f"cuda_monitor: using {found}", file=sys.stderr)
+    render.generate(found, options)
+    return found

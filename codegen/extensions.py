@@ -1,12 +1,7 @@
-"""Cythonize and compile every `.pyx` of the package.
-
-Results are cached by content. File times are no guide, since pip's isolated environment has
-fresh copies of Cython and the headers in every build.
-"""
+"""Cythonize and compile every `.pyx` of the package, or take the result from the cache."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
 import subprocess
@@ -17,23 +12,26 @@ from pathlib import Path
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from codegen import headers, parse, render
+from codegen import cache, headers, render
 from codegen.options import ROOT, BuildError, Options
 
+SHARED = "cuda_monitor._cython_shared"
+"""Cython's memoryview code, compiled once instead of into each module that uses it."""
+
 _PACKAGE = Path("cuda_monitor")
+_TOOL_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS")
+
+
+def modules() -> list[str]:
+    """The name of each `.pyx`, generated ones included."""
+    generated = (_PACKAGE / path for path in render.outputs() if path.suffix == ".pyx")
+    written = (path.relative_to(ROOT) for path in (ROOT / _PACKAGE).rglob("*.pyx"))
+    return sorted({".".join(path.with_suffix("").parts) for path in (*generated, *written)})
 
 
 def extensions() -> list[Extension]:
-    """One extension for each `.pyx`, generated ones included."""
-    generated = (
-        _PACKAGE / path.relative_to(ROOT / "templates").with_suffix("")
-        for path in (ROOT / "templates").rglob("*.pyx.in")
-    )
-    written = (path.relative_to(ROOT) for path in (ROOT / _PACKAGE).rglob("*.pyx"))
-    return [
-        Extension(".".join(path.with_suffix("").parts), [str(path)])
-        for path in sorted({*generated, *written})
-    ]
+    """All that is compiled. `BuildExtensions` fills in the sources."""
+    return [Extension(name, []) for name in (SHARED, *modules())]
 
 
 def cython_flags(options: Options) -> list[str]:
@@ -44,9 +42,14 @@ def cython_flags(options: Options) -> list[str]:
         "wraparound": False,
         "cdivision": True,
         "autotestdict": False,
+        "auto_pickle": False,
         "linetrace": options.coverage,
     }
-    return ["-3", *(f"-X{name}={value}" for name, value in directives.items())]
+    return [
+        "-3",
+        f"--shared={SHARED}",
+        *(f"-X{name}={value}" for name, value in directives.items()),
+    ]
 
 
 def compiler_flags(options: Options) -> tuple[list[str], list[str]]:
@@ -73,50 +76,59 @@ class BuildExtensions(build_ext):  # type: ignore[misc]
         self.force = True
         super().run()
 
-    def get_source_files(self) -> list[str]:
-        return []  # MANIFEST.in lists the sources; the generated ones do not belong in an sdist.
-
     def build_extension(self, extension: Extension) -> None:
-        source = Path(extension.sources[0]).with_suffix(".pyx")
+        source = Path(*extension.name.split(".")).with_suffix(".pyx")
         target = Path(self.get_ext_fullpath(extension.name))
-        cached = ROOT / "build/cache" / f"{extension.name}-{self._digest(source)}.so"
+        cached = cache.FOLDER / f"{extension.name}-{self._digest(source)}.so"
+        # Coverage reads the C files too, and those are not cached.
         if cached.is_file() and not self.options.coverage:
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(cached, target)
+            shutil.copyfile(cached, target)
+            target.chmod(0o755)
             return
-        self._cythonize(extension, source)
-        super().build_extension(extension)
-        shutil.copy(target, cached.with_suffix(".partial"))
-        cached.with_suffix(".partial").replace(cached)
-
-    def _cythonize(self, extension: Extension, source: Path) -> None:
-        from Cython.Build.Dependencies import DistutilsInfo
-
-        DistutilsInfo(source.read_text()).apply(extension)
-        is_cpp = extension.language == "c++"
-        output = source.with_suffix(".cpp" if is_cpp else ".c")
-        # In a process of its own, because Cython's compiler is not thread-safe.
-        command = [sys.executable, "-m", "cython", *cython_flags(self.options), "-I."]
-        if subprocess.call([*command, *["--cplus"] * is_cpp, str(source), "-o", str(output)]):
-            raise BuildError(f"Cython could not compile {source}: see its message above.")
         compiling, linking = compiler_flags(self.options)
-        extension.sources = [str(output)]
+        extension.sources = [self._cythonize(extension, source)]
         extension.include_dirs = [*self.headers.include_dirs, ".", *extension.include_dirs]
         extension.extra_compile_args = [*compiling, *extension.extra_compile_args]
         extension.extra_link_args = [*linking, *extension.extra_link_args]
         extension.libraries = [*extension.libraries, "dl"]
+        super().build_extension(extension)
+        cache.store(cached, target.read_bytes())
+
+    def _cythonize(self, extension: Extension, source: Path) -> str:
+        """Apply the source's `# distutils:` lines, and return the C or C++ made from it."""
+        from Cython.Build.Dependencies import DistutilsInfo
+
+        if extension.name == SHARED:
+            output = str(source.with_suffix(".c"))
+            arguments = [f"--generate-shared={output}"]
+        else:
+            DistutilsInfo(source.read_text()).apply(extension)
+            is_cpp = extension.language == "c++"
+            output = str(source.with_suffix(".cpp" if is_cpp else ".c"))
+            arguments = [*cython_flags(self.options), *["--cplus"] * is_cpp, "-I.", str(source)]
+            arguments += ["-o", output]
+        # In a process of its own, because Cython's compiler is not thread-safe.
+        if subprocess.call([sys.executable, "-m", "cython", *arguments]):
+            raise BuildError(f"Cython could not compile {source}: see its message above.")
+        return output
 
     def _digest(self, source: Path) -> str:
         from Cython import __version__ as cython_version
 
-        settings = [
+        return cache.digest(
+            [Path(__file__), *_inputs(source, self.headers)],
             cython_version,
             sysconfig.get_config_var("EXT_SUFFIX"),
-            parse.digest(self.headers.cupti),
             cython_flags(self.options),
             compiler_flags(self.options),
-            [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CPPFLAGS", "LDFLAGS")],
-        ]
-        shared = sorted(path for kind in ("*.pxd", "*.h") for path in _PACKAGE.rglob(kind))
-        contents = [path.read_bytes() for path in (Path(__file__), source, *shared)]
-        return hashlib.sha256(repr(settings).encode() + b"".join(contents)).hexdigest()[:16]
+            [os.environ.get(name) for name in _TOOL_VARIABLES],
+        )
+
+
+def _inputs(source: Path, found: headers.Headers) -> list[Path]:
+    """The files that an extension may be made from."""
+    if not source.is_file():
+        return []  # The shared module comes from Cython alone.
+    shared = sorted(path for kind in ("*.pxd", "*.h") for path in _PACKAGE.rglob(kind))
+    return [source, *shared, *(found.cupti / name for name in headers.CUPTI_FILES)]

@@ -6,7 +6,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-_SCALARS = {"size_t": "<u8", "int": "<i4", "CUdevice": "<i4", "double": "<f8", "char": "u1"}
+_SCALARS = {
+    "size_t": "<u8",
+    "int": "<i4",
+    "CUdevice": "<i4",
+    "float": "<f4",
+    "double": "<f8",
+    "char": "u1",
+}
 _UUID_BYTES = 16
 
 
@@ -50,6 +57,15 @@ class Model:
         """Add another header's declarations."""
         for name, declarations in vars(other).items():
             getattr(self, name).update(declarations)
+
+    def drop_unknown_value_types(self) -> None:
+        """Forget values of a type that is not understood, so that newer headers still build."""
+        known = {*self.aggregates, *self.callbacks, "CUuuid", "union"}
+        self.value_types = {
+            name: value
+            for name, value in self.value_types.items()
+            if value.pointers or value.type in known or self.scalar_format(value.type)
+        }
 
     def members(self, aggregate: str, prefix: str = "") -> Iterator[tuple[str, Declaration]]:
         """Every member with its dotted path, nested ones included."""

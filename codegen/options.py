@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -36,8 +38,10 @@ class Options:
         def switch(name: str) -> bool:
             return text(name).lower() not in ("", "0", "false", "no", "off")
 
+        if sys.platform != "linux":
+            raise BuildError(f"only Linux is supported, and this is {sys.platform}.")
         jobs = text("jobs") or str(len(os.sched_getaffinity(0)))
-        if not jobs.isdigit() or int(jobs) < 1:
+        if not jobs.isdecimal() or int(jobs) < 1:
             raise BuildError(f"jobs must be a positive whole number, not {jobs!r}.")
         return cls(
             text("cupti_include"),
@@ -56,8 +60,11 @@ def _variable(name: str) -> str:
 def as_environment(settings: Mapping[str, str | list[str]] | None) -> dict[str, str]:
     """The environment variables that mean the same as our config settings."""
     names = {field.name.replace("_", "-"): field.name for field in fields(Options)}
-    return {
-        _variable(names[key]): value if isinstance(value, str) else value[-1]
-        for key, value in (settings or {}).items()
-        if key in names
-    }
+    variables = {}
+    for key, value in (settings or {}).items():
+        if key in names:
+            variables[_variable(names[key])] = value if isinstance(value, str) else value[-1]
+        # Any other key may be meant for setuptools, or for another package's build.
+        elif close := difflib.get_close_matches(key, names, n=1, cutoff=0.85):
+            raise BuildError(f"there is no setting {key!r}. Did you mean {close[0]!r}?")
+    return variables

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import multiprocessing
 import pickle
 import re
@@ -11,19 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from codegen import cache
+from codegen.headers import CUPTI_FILES
 from codegen.model import Aggregate, Declaration, Model
-
-# Not cupti.h, which does not compile against an older toolkit's headers.
-FILES = (
-    "cupti_activity.h",
-    "cupti_activity_deprecated.h",
-    "cupti_callbacks.h",
-    "cupti_driver_cbid.h",
-    "cupti_metrics.h",
-    "cupti_result.h",
-    "cupti_runtime_cbid.h",
-    "cupti_version.h",
-)
 
 _COMMENT = r"/\*(?:(?!\*/).)*\*/"
 _FIELD = re.compile(
@@ -32,27 +21,20 @@ _FIELD = re.compile(
 )
 
 
-def digest(folder: Path) -> str:
-    """Changes whenever the parse could."""
-    sources = [Path(__file__), Path(__file__).with_name("model.py")]
-    paths = [*sources, *(folder / name for name in FILES)]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
-
-
-def load(folder: Path, cache: Path, jobs: int = 1) -> Model:
-    """The model of the headers in `folder`, parsed only if `cache` does not hold it."""
-    cached = cache / f"headers-{digest(folder)}.pickle"
+def load(folder: Path, jobs: int = 1) -> Model:
+    """The model of the headers in `folder`, parsed only if the cache does not hold it."""
+    paths = [folder / name for name in CUPTI_FILES]
+    parser = [Path(__file__), Path(__file__).with_name("model.py")]
+    cached = cache.FOLDER / f"headers-{cache.digest([*parser, *paths])}.pickle"
     model = Model()
     if cached.is_file():
         model.update(pickle.loads(cached.read_bytes()))
         return model
     with ProcessPoolExecutor(min(jobs, 3), multiprocessing.get_context("fork")) as pool:
-        for part in pool.map(parse, [folder / name for name in FILES]):
+        for part in pool.map(parse, paths):
             model.update(part)
-    cache.mkdir(parents=True, exist_ok=True)
-    partial = cached.with_suffix(".partial")
-    partial.write_bytes(pickle.dumps(model))
-    partial.replace(cached)
+    model.drop_unknown_value_types()
+    cache.store(cached, pickle.dumps(model))
     return model
 
 
@@ -99,13 +81,17 @@ def parse(header: Path) -> Model:
 def _definitions(text: str) -> Any:
     from pyclibrary import CParser
 
-    text = re.sub(_COMMENT, "", text, flags=re.DOTALL)
+    text = re.sub(rf"{_COMMENT}|//[^\n]*", "", text, flags=re.DOTALL)
     # With these macros left in, or CUPTILP64 undefined, structs silently get wrong members.
     text = re.sub(r"\b(\w*PACKED_ALIGNMENT|CUPTIAPI)\b(?<!define CUPTIAPI)", "", text)
     with tempfile.NamedTemporaryFile("w", suffix=".h") as file:
         file.write(text)
         file.flush()
-        return CParser([file.name], macros={"CUPTILP64": "1"}).defs
+        parser = CParser([file.name], macros={"CUPTILP64": "1"}, process_all=False)
+    # `process_all` would spend half of its time looking for the comments.
+    parser.preprocess(file.name)
+    parser.parse_defs(file.name)
+    return parser.defs
 
 
 def _value_types(text: str) -> dict[str, Declaration]:

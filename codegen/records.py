@@ -95,7 +95,12 @@ def tables(found: list[Family]) -> dict[str, dict[str, Column]]:
 
 def _family(model: Model, enum: str, prefix: str, stem: str) -> Family:
     fields = model.short_names(enum)
-    types = {name: model.value_types[f"{prefix}_FIELD_{name}"] for name in fields}
+    # A field of an unknown type keeps its id, and gets no column.
+    types = {
+        name: declared
+        for name in fields
+        if (declared := model.value_types.get(f"{prefix}_FIELD_{name}"))
+    }
     versions = {
         int(match[1] or 1): name
         for name in model.aggregates
@@ -106,11 +111,11 @@ def _family(model: Model, enum: str, prefix: str, stem: str) -> Family:
     for name, declared in types.items():
         if declared.type == "union":
             types[name] = newest[declared.name]
-    columns = [column for name in fields for column in _columns(model, name, types[name])]
+    columns = [column for name in types for column in _columns(model, name, types[name])]
     classic = {
         struct: [
             (fields[name], path, _NIBBLES.index(name) + 1 if name in _NIBBLES else 0)
-            for name in fields
+            for name in types
             if (path := _member(name, types[name], members))
         ]
         for struct, members in structs.items()
