@@ -6,6 +6,7 @@ from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from cuda_monitor._native.decoder cimport Decoder
+from cuda_monitor._native.guards cimport guards_clear, guards_configure, start_noting_names
 from cuda_monitor._native.lane cimport (
     LANES,
     Lane,
@@ -18,6 +19,7 @@ from cuda_monitor._native.lane cimport (
 )
 from cuda_monitor._native.pool cimport Buffer, Pool, Queue, pool_trim, queue_remove
 from cuda_monitor._native.system cimport (
+    atomic_get,
     atomic_set,
     peek,
     pthread_cond_broadcast,
@@ -76,11 +78,40 @@ cdef class Collector:
                 raise UnavailableError(f"Cannot start the decoding thread: {os.strerror(error)}.")
             self.decodes = True
 
-    cdef Lane* locked(self) except NULL:
+    cdef Lane* live(self) except NULL:
         if self.lane == NULL:
             raise UsageError("The buffer collector is closed.")
-        pthread_mutex_lock(&self.lane.lock)
         return self.lane
+
+    cdef Lane* locked(self) except NULL:
+        pthread_mutex_lock(&self.live().lock)
+        return self.lane
+
+    def log_calls(self, bint on):
+        """Whether the subscriber callback logs the API calls that it is told of."""
+        atomic_set(&self.live().logging_calls, on)
+
+    def set_guards(self, size_t subscriber, bint is_v2, kernel_launches, graph_launches):
+        """Tell the guards their subscriber and the driver's launch calls, before any callback."""
+        guards_configure(&self.live().guards, subscriber, is_v2, kernel_launches, graph_launches)
+
+    def note_names(self):
+        """Note the name of each kernel that is launched from now on."""
+        cdef Lane* lane = self.live()
+        with nogil:
+            start_noting_names(&lane.guards)
+
+    @property
+    def is_noting_names(self):
+        return atomic_get(&self.live().guards.noting_names) != 0
+
+    def guard_graphs(self):
+        """End graph-level tracing if a graph from before it is launched."""
+        atomic_set(&self.live().guards.guarding_graphs, True)
+
+    @property
+    def met_old_graph(self):
+        return atomic_get(&self.live().guards.met_old_graph) != 0
 
     def set_classic_layout(self, layout):
         """Give the layout that classic buffers lack. Call once, before any is filled."""
@@ -130,8 +161,7 @@ cdef class Collector:
         return link
 
     cdef Lane* lock_windows(self) except NULL:
-        cdef Lane* lane = self.locked()
-        pthread_mutex_unlock(&lane.lock)
+        cdef Lane* lane = self.live()
         pthread_mutex_lock(&lane.decoding)  # With the GIL, as in `Decoder.take`.
         pthread_mutex_lock(&lane.lock)
         return lane
@@ -188,6 +218,19 @@ cdef class Collector:
         pthread_mutex_unlock(&lane.lock)
         return count
 
+    def lent_before(self, Decoder decoder not None):
+        """(empty, with records): how many buffers CUPTI holds from before a decoder's window."""
+        cdef Lane* lane = self.locked()
+        cdef Window* window = self.find(decoder)[0]
+        cdef Buffer* buffer = lane.lent.first
+        cdef size_t counts[2]
+        counts[0] = counts[1] = 0
+        while window and buffer and buffer.serial < window.first:
+            counts[peek(buffer.data, 8) != 0] += 1
+            buffer = buffer.next
+        pthread_mutex_unlock(&lane.lock)
+        return counts[0], counts[1]
+
     def fingerprint(self):
         """Changes whenever the oldest work makes progress. None when CUPTI holds no record."""
         cdef Lane* lane = self.locked()
@@ -234,6 +277,8 @@ cdef class Collector:
         while lane.windows:
             self.remove(<Decoder>lane.windows.decoder)
         self.take_raw()
+        self.log_calls(False)
+        guards_clear(&lane.guards)
         pool_trim(&self.locked().pool, 0)
         lane.claimed = False
         pthread_mutex_unlock(&lane.lock)

@@ -5,12 +5,14 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memset
 from posix.unistd cimport getpid
 
+from cuda_monitor._native.guards cimport launched_name
 from cuda_monitor._native.memory cimport SLACK, block_extend, block_take
 from cuda_monitor._native.plan cimport (
     CALL_NAME,
     HIGH_HALF,
     LOW_HALF,
     NARROW,
+    NOTED_NAME,
     PART,
     SIGNED,
     STRING,
@@ -100,11 +102,11 @@ cdef class Decoder:
         cdef Wanted* wanted = &self.wanted[kind]
         wanted.columns = <Column*>allocate(len(columns), sizeof(Column))
         for field, read, skip, guard, guard_value, offset, size in columns:
-            narrowest = 4 if read in ("string", "call_name") else 1
+            narrowest = 4 if read in ("string", "noted_name", "call_name") else 1
             if size < narrowest or offset + size > self.tables[table].row_size:
                 raise ValueError("a column does not fit its row")
-            if read == "words" and guard is None:
-                raise ValueError("a list of words needs the field that holds its length")
+            if read in ("words", "noted_name") and guard is None:
+                raise ValueError(f"a {read} column needs a guard field")
             wanted.columns[wanted.column_count] = Column(
                 field, READS[read], skip, -1 if guard is None else guard, guard_value, offset,
                 size, False
@@ -333,19 +335,19 @@ cdef class Decoder:
         cdef CachedPointer* cached
         cdef int64_t string_id
         cdef uint8_t fill
-        if step.read == STRING or step.read == CALL_NAME:
-            if step.read == STRING:
+        cdef const char* text = NULL
+        if step.read == STRING or step.read == NOTED_NAME or step.read == CALL_NAME:
+            if step.read == NOTED_NAME:
+                text = launched_name(load32(record + step.guard_source))
+            elif step.read == CALL_NAME and load32(source) < wanted.call_count:
+                text = wanted.call_names[load32(source)]
+            pointer = <uint64_t>text
+            if text == NULL and step.read != CALL_NAME:
                 pointer = load64(source)
-                source = self.follow(pointer, 0)
-            else:
-                number = load32(source)
-                source = NULL
-                if number < wanted.call_count:
-                    source = <const uint8_t*>wanted.call_names[number]
-                pointer = <uint64_t>source
+                text = <const char*>self.follow(pointer, 0)
             cached = &self.cache[cache_slot(pointer)]
             if cached.pointer != pointer:
-                string_id = intern(&self.strings, self.budget, <const char*>source)
+                string_id = intern(&self.strings, self.budget, text)
                 if string_id < 0:
                     self.dropped += 1
                     return False

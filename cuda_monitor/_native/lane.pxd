@@ -1,5 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
+from cuda_monitor._native.guards cimport Guards
 from cuda_monitor._native.pool cimport Buffer, Pool, Queue
 from cuda_monitor._native.system cimport pthread_cond_t, pthread_mutex_t
 
@@ -17,6 +18,8 @@ cdef struct Window:
 
 # Lanes are never freed, so a callback that comes late finds a closed lane rather than garbage.
 cdef struct Lane:
+    Guards guards
+    size_t logging_calls
     # Taken first. Held while a buffer is decoded, and to change `windows`.
     pthread_mutex_t decoding
     # Guards all below. Held only briefly, and never while calling CUPTI or Python.

@@ -5,10 +5,12 @@ from libc.stdlib cimport malloc
 from libc.string cimport memset
 
 from cuda_monitor._native.decoder cimport ACTIVITY, CALL_LOG, Decoder
+from cuda_monitor._native.guards cimport guards_callback
 from cuda_monitor._native.plan cimport FieldLayout, KindLayout
 from cuda_monitor._native.pool cimport pool_acquire, pool_release, queue_push, queue_remove
 from cuda_monitor._native.system cimport (
     ThreadState,
+    atomic_get,
     atomic_set,
     forget_thread,
     now,
@@ -107,7 +109,7 @@ cdef dict lane_callbacks(Lane* lane):
     return {
         "v2": (<size_t>row[0], <size_t>row[1]),
         "classic": (<size_t>row[2], <size_t>row[3]),
-        "calls": (<size_t>log_call, <size_t>lane),
+        "calls": (<size_t>on_callback, <size_t>lane),
     }
 
 
@@ -209,18 +211,26 @@ cdef void copy_layout(Buffer* buffer, CUpti_BufferCallbackCompleteInfo* info) no
             header = <KindLayout*>(fields + layout.numFields)
 
 
-cdef void log_call(
+cdef void on_callback(
     void* userdata, CUpti_CallbackDomain domain, uint32_t cbid, const void* details
 ) noexcept nogil:
-    """The subscriber callback: note an API call, for less than CUPTI's own API records cost."""
     cdef Lane* lane = <Lane*>userdata
-    cdef const CUpti_CallbackData* data = <const CUpti_CallbackData*>details
     cdef bint runtime = domain == CUPTI_CB_DOMAIN_RUNTIME_API
+    if not runtime:
+        guards_callback(&lane.guards, domain, cbid, details)
+    if (runtime or domain == CUPTI_CB_DOMAIN_DRIVER_API) and atomic_get(&lane.logging_calls):
+        log_call(lane, runtime, cbid, <const CUpti_CallbackData*>details)
+
+
+cdef void log_call(
+    Lane* lane, bint runtime, uint32_t cbid, const CUpti_CallbackData* data
+) noexcept nogil:
+    """Note an API call, for less than CUPTI's own API records cost."""
     cdef ThreadState* thread = this_thread()
     cdef Call call
     if runtime:
         thread.runtime_call = data.correlationId
-    elif domain != CUPTI_CB_DOMAIN_DRIVER_API or data.correlationId == thread.runtime_call:
+    elif data.correlationId == thread.runtime_call:
         return  # The driver call that a runtime call makes has the same correlation id.
     call.end = now()
     if data.callbackSite == CUPTI_API_ENTER:

@@ -13,6 +13,7 @@ cdef class Budget:
     cdef size_t pool
 
     cdef bint reserve(self, size_t size) noexcept nogil
+    cdef size_t row_allowance(self) noexcept nogil
     cdef void release(self, size_t size) noexcept nogil
     cdef size_t pool_allowance(self) noexcept nogil
 

@@ -25,17 +25,25 @@ cdef class Budget:
         return atomic_get(&self.rows) + min(atomic_get(&self.pool), self.limit // 2)
 
     cdef bint reserve(self, size_t size) noexcept nogil:
-        cdef size_t pool = max(min(atomic_get(&self.pool), self.limit // 2), self.limit // 8)
-        if atomic_add(&self.rows, size) <= self.limit - pool:
+        # Another thread may reserve meanwhile, or the pool may grow, so look again afterwards.
+        if atomic_get(&self.rows) + size > self.row_allowance():
+            return False
+        cdef size_t rows = atomic_add(&self.rows, size)
+        if rows <= self.row_allowance():
             return True
         self.release(size)
         return False
+
+    cdef size_t row_allowance(self) noexcept nogil:
+        return self.limit - max(min(atomic_get(&self.pool), self.limit // 2), self.limit // 8)
 
     cdef void release(self, size_t size) noexcept nogil:
         atomic_add(&self.rows, -size)
 
     cdef size_t pool_allowance(self) noexcept nogil:
-        return min(self.limit // 2, self.limit - min(atomic_get(&self.rows), self.limit))
+        """Leaves room for the step that the rows may be taking right now."""
+        cdef size_t rows = min(atomic_get(&self.rows) + self.limit // 64, self.limit)
+        return max(min(self.limit // 2, self.limit - rows), self.limit // 8)
 
 
 cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil:

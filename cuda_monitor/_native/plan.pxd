@@ -7,6 +7,7 @@ cdef enum Read:
     COPY       # The field's bytes, zero-extended.
     SIGNED     # The same, sign-extended.
     STRING     # The id of the string that the field points to.
+    NOTED_NAME  # The same, unless a name was noted for the launch whose id is in the guard.
     CALL_NAME  # The id of the name of the API call whose number is in the field.
     PART       # Bytes of a union, `skip` in.
     POINTEE    # Bytes that the field points to, `skip` in.

@@ -12,6 +12,7 @@ READS = {
     "copy": COPY,
     "signed": SIGNED,
     "string": STRING,
+    "noted_name": NOTED_NAME,
     "call_name": CALL_NAME,
     "part": PART,
     "pointee": POINTEE,

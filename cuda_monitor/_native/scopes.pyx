@@ -79,6 +79,7 @@ cdef class Scope:
     cdef int64_t start  # 0 if nothing was recording then.
     cdef int64_t resumed  # -1 while its task is suspended.
     cdef object task_exit
+    cdef object task  # Its asyncio task, if nothing was recording when it was entered.
     cdef list copies  # For entries made while it is open: by recursion, threads or tasks.
 
     def __dealloc__(self):
@@ -99,11 +100,13 @@ cdef class Scope:
                 self.copies = []
             self.copies.append(entry)
         link(entry)
+        loop = running_loop()
         if logs:
-            loop = running_loop()
             if loop is not None:
                 entry.task_exit = enter_task(entry, loop)
             entry.start = entry.resumed = now()
+        elif loop is not None:
+            entry.task = modules["asyncio"].current_task(loop)
         return self
 
     def __exit__(self, kind, error, traceback):
@@ -113,6 +116,7 @@ cdef class Scope:
         if logs:
             entry.write(logs, now())
         unlink(entry)
+        entry.task = None
         if entry.task_exit is not None:
             task_exit, entry.task_exit = entry.task_exit, None
             task_exit()
@@ -137,6 +141,16 @@ cdef class Scope:
     def _resume(self):
         if self.resumed < 0:
             self.resumed = now()
+
+    cdef join_task(self):
+        """Recording begins. Only the running task's turns can be followed from here on."""
+        task, self.task = self.task, None
+        loop = running_loop()
+        if loop is not None and modules["asyncio"].current_task(loop) is task:
+            self.task_exit = enter_task(self, loop)
+        else:
+            self.was_suspended = True
+            self.resumed = -1
 
     cdef write(self, list targets, int64_t end):
         cdef Range row
@@ -278,12 +292,21 @@ cdef class ScopeLog:
     def start(self):
         """Log every scope that closes from now on."""
         global logs
+        cdef Scope entry
         logs = [*logs, self]
+        for entry in open_entries():
+            if entry.task is not None:
+                entry.join_task()
+
+    @property
+    def active(self):
+        """Whether it is between `start` and `stop`."""
+        return self in logs
 
     def stop(self):
         """Log the open scopes as if they closed now, and no more after."""
         global logs
-        if self in logs:
+        if self.active:
             logs = [log for log in logs if log is not self]
             self.add_open()
 

@@ -35,14 +35,14 @@ static inline uint64_t cm_load64(const uint8_t *from) {
 
 static inline void cm_store32(uint8_t *to, uint32_t value) { memcpy(to, &value, sizeof value); }
 
-static inline size_t cm_atomic_get(size_t *at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
+static inline size_t cm_atomic_get(size_t *at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 
 static inline void cm_atomic_set(size_t *at, size_t value) {
-    __atomic_store_n(at, value, __ATOMIC_RELAXED);
+    __atomic_store_n(at, value, __ATOMIC_RELEASE);
 }
 
 static inline size_t cm_atomic_add(size_t *at, size_t amount) {
-    return __atomic_add_fetch(at, amount, __ATOMIC_RELAXED);
+    return __atomic_add_fetch(at, amount, __ATOMIC_SEQ_CST);
 }
 
 /* A checksum of memory that CUPTI may be writing. Only whether it is 0, or changes, is used. */

@@ -61,3 +61,19 @@ def noisy(kind: int) -> frozenset[int]:
 def essential(kind: int) -> frozenset[int]:
     """The calls that attribution and advice need."""
     return frozenset(number for number, name in names(kind).items() if _ESSENTIAL.fullmatch(name))
+
+
+def _driver_calls(*wanted: str) -> frozenset[int]:
+    return frozenset(n for name in wanted for n in numbers(ActivityKind.DRIVER, name))
+
+
+@cache
+def kernel_launches() -> frozenset[int]:
+    """The driver calls through which every single kernel is launched, the runtime's too."""
+    return _driver_calls("cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel")
+
+
+@cache
+def graph_launches() -> frozenset[int]:
+    """The same for graphs."""
+    return _driver_calls("cuGraphLaunch")

@@ -4,7 +4,8 @@ from libc.stdint cimport uint32_t
 
 from cuda_monitor.cupti cimport _abi as abi
 
-from cuda_monitor.cupti._subscriber import forget_all
+from cuda_monitor._errors import UsageError
+from cuda_monitor.cupti._subscriber import forget_all, has_monitors
 from cuda_monitor.cupti._values import check
 from cuda_monitor.cupti.library import load
 
@@ -39,18 +40,18 @@ def flush(*, bint forced=False):
 
 def finalize():
     """Detach CUPTI from the process. This can destroy the CUDA context: see the manual first."""
+    if has_monitors():
+        raise UsageError("A monitor is recording. Call its stop(detach=True) instead.")
+    detach()
+
+
+def detach():
+    """Finalize, for the session: it has checked that its last monitor is ending."""
     load()
     with nogil:
         result = abi.cuptiFinalize()
     check("cuptiFinalize", result)
     forget_all()
-
-
-def set_flush_period(uint32_t milliseconds):
-    """How often CUPTI's own thread delivers full buffers. 0 leaves it to CUPTI."""
-    with nogil:
-        result = abi.cuptiActivityFlushPeriod(milliseconds)
-    check("cuptiActivityFlushPeriod", result)
 
 
 def enabled_kind_count():

@@ -37,6 +37,12 @@ from cuda_monitor.cupti.library import load
 cdef dict subscribers = {}
 cdef object keys = itertools.count(1)
 cdef bint used_directly = False
+cdef set monitors_keys = set()
+
+
+def has_monitors():
+    """Whether a monitor holds a subscription."""
+    return bool(monitors_keys)
 
 
 def has_other_users():
@@ -67,6 +73,26 @@ cdef void dispatch(
             correlation_id=call.correlationId,
         )
     subscriber.handlers.dispatch(event)
+
+
+cdef abi.CUptiResult subscribe(
+    abi.CUpti_SubscriberHandle* handle, size_t function, size_t userdata, const char* name,
+    bint shared, char* rival
+) noexcept nogil:
+    cdef abi.CUpti_CallbackFunc callback = <abi.CUpti_CallbackFunc>function
+    cdef abi.CUpti_SubscriberParams params
+    memset(&params, 0, sizeof(params))
+    params.structSize = sizeof(params)
+    params.subscriberName = name
+    params.oldSubscriberName = rival
+    params.oldSubscriberSize = abi.CUPTI_OLD_SUBSCRIBER_NAME_MIN_LEN
+    params.allowMultipleSubscribers = shared
+    result = abi.cuptiSubscribe_v2(handle, callback, <void*>userdata, &params)
+    if result == abi.CUPTI_ERROR_INVALID_PARAMETER and not shared:
+        # CUPTI 13.0 insists on the size that the struct had before sharing came.
+        params.structSize = <char*>&params.allowMultipleSubscribers - <char*>&params
+        result = abi.cuptiSubscribe_v2(handle, callback, <void*>userdata, &params)
+    return result
 
 
 def forget_all():
@@ -101,9 +127,9 @@ cdef class Subscriber:
     def __init__(
         self, str name="cuda_monitor", *, bint shared=False, _callback=None, bint _classic=False
     ):
-        cdef abi.CUpti_SubscriberParams params
         cdef char rival[abi.CUPTI_OLD_SUBSCRIBER_NAME_MIN_LEN + 1]
         cdef bytes encoded = name.encode()[:abi.CUPTI_SUBSCRIBER_NAME_MAX_LEN - 1]
+        cdef const char* own_name = encoded
         cdef abi.CUptiResult result = abi.CUPTI_ERROR_NOT_SUPPORTED
         cdef abi.CUpti_SubscriberHandle handle = NULL
         cdef size_t function, userdata
@@ -114,32 +140,31 @@ cdef class Subscriber:
         self.keep_alive = []
         self.kinds = set()
         function, userdata = _callback or (<size_t>dispatch, self.key)
-        memset(&params, 0, sizeof(params))
         memset(rival, 0, sizeof(rival))
-        params.structSize = sizeof(params)
-        params.subscriberName = encoded
-        params.oldSubscriberName = rival
-        params.oldSubscriberSize = sizeof(rival) - 1
-        params.allowMultipleSubscribers = shared
         with nogil:
             if not _classic:
-                result = abi.cuptiSubscribe_v2(
-                    &handle, <abi.CUpti_CallbackFunc>function, <void*>userdata, &params
-                )
+                result = subscribe(&handle, function, userdata, own_name, shared, rival)
             if result == abi.CUPTI_ERROR_NOT_SUPPORTED and not shared:
                 _classic = True
                 result = abi.cuptiSubscribe(
                     &handle, <abi.CUpti_CallbackFunc>function, <void*>userdata
                 )
+            # Only a sole v2 attempt is told the holder's name.
+            if result == abi.CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED and not rival[0]:
+                if not subscribe(&handle, function, userdata, own_name, False, rival):
+                    abi.cuptiUnsubscribe(handle)
         detail = ""
         if result == abi.CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED:
-            detail = f"{text(rival) or 'another tool'} holds CUPTI"
+            holder = text(rival).removeprefix("CUPTI for ").replace("<not provided>", "")
+            detail = f"{holder or 'another tool'} holds CUPTI"
         check("cuptiSubscribe" if _classic else "cuptiSubscribe_v2", result, detail)
         self.handle = handle
         if _callback is None:
             global used_directly
             used_directly = True
             subscribers[self.key] = self
+        else:
+            monitors_keys.add(self.key)
 
     def __enter__(self):
         return self
@@ -161,7 +186,7 @@ cdef class Subscriber:
         cdef abi.CUpti_ActivityKind kind
         if handle == NULL:
             return
-        self.handle = NULL
+        self._forget()
         subscribers.pop(self.key, None)
         for kind in self.kinds:
             with nogil:
@@ -172,9 +197,13 @@ cdef class Subscriber:
             self.collector.close()
         check("cuptiUnsubscribe", result)
 
+    def _handle(self):
+        return <size_t>self.live()
+
     def _forget(self):
         """After `finalize`, the handle means nothing."""
         self.handle = NULL
+        monitors_keys.discard(self.key)
 
     def get_attribute(self, attribute):
         """The value of an `ActivityAttr`."""

@@ -26,6 +26,8 @@ class Library:
     """As `cuptiGetVersion` gives it: 130401 for 13.4 update 1, 26 for 12.8."""
     reason: str
     """Why this copy was chosen."""
+    earlier_copy: str | None = None
+    """Another copy that was loaded first, and that the framework therefore uses."""
 
     @property
     def has_v2_records(self) -> bool:
@@ -116,8 +118,9 @@ def _from_system(major: int) -> str:
 
 def _open(path: str, reason: str) -> Library:
     version = ctypes.c_uint32()
+    first = next(iter(_locate.loaded()), None)
     try:
-        # Global, so that a framework that comes later finds this copy's symbols first.
+        # Global: PyTorch maps its own copy whatever is loaded, but then uses this one's symbols.
         handle = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
         failed = handle.cuptiGetVersion(ctypes.byref(version))
     except (OSError, AttributeError) as error:
@@ -130,4 +133,4 @@ def _open(path: str, reason: str) -> Library:
             f" Check that nvidia-smi runs, or set {_OVERRIDE} to an older copy."
         )
     _abi.bind(handle._handle)
-    return Library(path, version.value, reason)
+    return Library(path, version.value, reason, None if first == os.path.realpath(path) else first)

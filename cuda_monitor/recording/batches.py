@@ -43,7 +43,7 @@ class Batcher:
                 arrays[table] = np.unique(arrays[table])
         own, dropped = _scope_rows(self.scopes, strings)
         beside = self.history.context(arrays, strings)
-        if is_settled is not None:
+        if self.scopes.active:
             still_open = ScopeLog(Budget(sys.maxsize), self._since)
             still_open.add_open()
             for table, rows in _scope_rows(still_open, strings)[0].items():

@@ -65,10 +65,14 @@ class Delivery:
                     self._unwritten += [batch] * keep_if_unwritten
             return batch
 
+    def is_caller(self) -> bool:
+        """Whether this call comes from the background thread."""
+        return threading.current_thread() is self._thread
+
     def finish(self, timeout: float | None) -> Tables:
         """Send the last batch, and return what no consumer got, with the run's total health."""
         self._stopping.set()
-        if threading.current_thread() is not self._thread:
+        if not self.is_caller():
             self._thread.join(timeout and min(timeout, threading.TIMEOUT_MAX))
         # The thread is still there if on_batch is stuck, or is what called stop().
         on_batch, self._on_batch = self._on_batch, None

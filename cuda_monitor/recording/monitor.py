@@ -22,6 +22,7 @@ from cuda_monitor.trace import Trace
 _SMALLEST_MEMORY = 64 << 10
 _TIMEOUT = 30.0
 _EXIT_TIMEOUT = 5.0
+_COLLECTION_WAIT = 0.5
 _LEAST_CONSUMER_TIMEOUT = 5.0
 
 
@@ -52,6 +53,8 @@ class Monitor:
             )
         if not isinstance(interval, int | float) or not 0 < interval <= threading.TIMEOUT_MAX:
             raise UsageError(f"interval is a number of seconds above 0, not {interval!r}.")
+        if not isinstance(output, str | os.PathLike | None):
+            raise UsageError(f"output is the path of a folder, not {output!r}.")
         if on_batch is not None and not callable(on_batch):
             raise UsageError(f"on_batch is a function that takes a Trace, not {on_batch!r}.")
         self._selection = selection.parse(kinds)
@@ -199,7 +202,10 @@ class _Run:
     def stop(self, timeout: float | None, detach: bool = False) -> Trace:
         if self._pid != os.getpid():
             return Trace(_inherited())
-        with self._lock:
+        # Whoever is stopping already waits for on_batch, so on_batch must not wait in turn.
+        if not self._lock.acquire(blocking=not (self.delivery and self.delivery.is_caller())):
+            return Trace(Tables(health=self.recorder.total_health))
+        try:
             if self._trace is None:
                 self._stopping = True
                 try:
@@ -211,6 +217,8 @@ class _Run:
                     self._finalizer.detach()
                     atexit.unregister(self.stop_quietly)
             return self._trace
+        finally:
+            self._lock.release()
 
     def stop_quietly(self, timeout: float = _EXIT_TIMEOUT) -> None:
         try:
@@ -219,8 +227,16 @@ class _Run:
             warn(f"The monitor did not stop cleanly: {error!r}")
 
     def _stop_forgotten(self) -> None:
+        def stop() -> None:
+            warn("A Monitor was garbage-collected while recording, and stops. Keep a reference.")
+            self.stop_quietly()
+            stopped.release()
+
         if self.active:
-            _thread.start_new_thread(self.stop_quietly, ())
+            stopped = _thread.allocate_lock()
+            stopped.acquire()
+            _thread.start_new_thread(stop, ())
+            stopped.acquire(timeout=_COLLECTION_WAIT)
 
 
 def _inherited() -> Tables:

@@ -45,9 +45,8 @@ def _is_heard(mark: Callable[[str], object], session: Session, member: Member) -
     strings = StringsBuilder()
     with session.lock, suppress(RuntimeError):  # A torch without CUDA has no NVTX.
         if source := member.source:
-            source.collector.open_window(sink.decoder)
             try:
-                source.flush()
+                source.open_window(sink)
                 mark(PROBE)
                 source.flush()
             finally:

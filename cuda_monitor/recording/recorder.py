@@ -74,17 +74,16 @@ class Recorder:
                 self.member.problems += Health(notes=(note,))
 
     def finish(self, timeout: float | None, *, detach: bool = False) -> None:
-        """Wait for launched work and stop. What is left comes with the next `take`."""
+        """Wait for launched work and stop, once. What is left comes with the next `take`."""
         with self._lock:
-            if self._finished:
-                return
             self._batcher.scopes.stop()
-            try:
-                self._session.leave(self.member, timeout, detach=detach)
-            except KeyboardInterrupt:
-                self.member.problems += Health(notes=("stopping was interrupted",))
-                raise
-            finally:
+        try:  # Without the lock, so that a drain on another thread does not wait for the GPU.
+            self._session.leave(self.member, timeout, detach=detach)
+        except KeyboardInterrupt:
+            self.member.problems += Health(notes=("stopping was interrupted",))
+            raise
+        finally:
+            with self._lock:
                 self._finished = True
                 if self._counters is not None:
                     self._counters.stop()
@@ -92,10 +91,9 @@ class Recorder:
     def take(self) -> Tables:
         """The rows that have finished since the last call. Never waits for the GPU."""
         with self._lock:
-            with self._session.flushed(self.member) as source:
+            with self._session.lock:
                 self._batcher.history.note_settled()
-                if source is not None:
-                    source.collector.catch_up()
+            with self._session.flushed(self.member) as source:
                 now = time.time_ns()
                 batch = self._batcher.take(now, None if self._finished else self._settler(source))
                 problems, self.member.problems = self.member.problems, Health()

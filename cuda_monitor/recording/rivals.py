@@ -30,16 +30,16 @@ def require_idle_holder(refusal: CuptiError) -> None:
     if tool := outside_tool() or _other_profiler():
         raise _busy(tool) from refusal
     ours = library.load()
-    if others := [path for path in _locate.loaded() if path != os.path.realpath(ours.path)]:
+    if ours.earlier_copy:
         raise UnavailableError(
             f"{'torch.profiler' if torch_profiler.has_run() else 'Another tool'} has attached"
-            f" {others[0]}, and only one copy of libcupti can record. Unset"
+            f" {ours.earlier_copy}, and only one copy of libcupti can record. Unset"
             f" CUDA_MONITOR_LIBCUPTI, or load {ours.path} before the framework."
         ) from refusal
     # torch.profiler keeps its subscription for good, and is the only idle holder that we know.
     can_tell = ours.version >= _FIRST_THAT_LISTS_KINDS
     if _control.enabled_kind_count() if can_tell else not torch_profiler.has_run():
-        raise _busy(refusal.detail.removesuffix(" holds CUPTI") or "Another tool") from refusal
+        raise _busy(refusal.detail.removesuffix(" holds CUPTI") or "another tool") from refusal
 
 
 def outside_tool() -> str | None:

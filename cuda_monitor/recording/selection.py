@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import unknown_name
-from cuda_monitor.cupti._enums import ActivityKind
+from cuda_monitor.cupti._enums import ActivityKind, KernelFieldIds
 from cuda_monitor.cupti._records import FAMILIES, FAMILY_OF, Family
 from cuda_monitor.cupti._values import Named, member
 from cuda_monitor.tables import schema
@@ -65,6 +65,8 @@ class Selection:
         names = sorted(ordered, key=lambda name: name != "device_id")
         recipes = [family.columns[name] for name in (*names, "cbid") if name in family.columns]
         guards = [recipe.guard for recipe in recipes if recipe.guard is not None]
+        if family.table == "kernels" and "name_id" in names:
+            guards.append(KernelFieldIds.CORRELATION_ID)  # To put a stale name right.
         return list(dict.fromkeys([*(recipe.field for recipe in recipes), *guards]))
 
     def add(self, table: str, choice: Choice) -> None:

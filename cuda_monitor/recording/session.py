@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from cuda_monitor._errors import CuptiError, Error, UnavailableError, UsageError
@@ -15,6 +15,8 @@ from cuda_monitor._support import warn
 from cuda_monitor.cupti import _control, _subscriber, library
 from cuda_monitor.cupti._enums import ActivityKind, Result
 from cuda_monitor.recording import process, rivals, torch_profiler
+from cuda_monitor.recording.callbacks import has_stale_names
+from cuda_monitor.recording.pump import Pump
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
 from cuda_monitor.recording.source import Source
@@ -22,9 +24,12 @@ from cuda_monitor.recording.source_classic import ClassicSource
 from cuda_monitor.recording.source_v2 import V2Source
 from cuda_monitor.tables import Health
 
-_FLUSH_PERIOD_MS = 50
 _HANDOVER_TIMEOUT = 30.0
 _ERROR_CHECK_PERIOD = 0.25
+_OLD_GRAPH = (
+    "a graph instantiated before the monitor started was replayed, which ended graph-level"
+    " tracing: later replays have a row for each node instead"
+)
 _GRAPH_NODE_TABLES = {"kernels", "memcpys", "memsets"}
 
 
@@ -37,6 +42,7 @@ class Member:
     """None once it has left, and while another profiler has CUPTI."""
     records: str
     interrupted_by: str | None = None
+    knows_of_old_graph: bool = False
     problems: Health = field(default_factory=Health)
     """What went wrong since the monitor last looked."""
 
@@ -50,6 +56,7 @@ class Session:
         self._forked_while_attached = forked_while_attached
         self._members: list[Member] = []
         self._sources: list[Source] = []
+        self._pump: Pump | None = None
         self._stopped_before = False
         self._classic_only = False
 
@@ -92,6 +99,9 @@ class Session:
         with self.lock:
             if member.source is not None:
                 member.source.flush(forced=forced)
+                if member.source.collector.met_old_graph and not member.knows_of_old_graph:
+                    member.knows_of_old_graph = True
+                    member.problems += Health(notes=(_OLD_GRAPH,))
             yield member.source
 
     def _attach(
@@ -103,7 +113,7 @@ class Session:
         try:
             if source.sinks and not source.flush_closes_buffers:
                 _settle(source)
-            attached = sink or Sink(source.fit(selection), budget)
+            attached = sink or Sink(source.fit(selection), budget, noted_names=has_stale_names())
             source.attach(attached)
         except BaseException as error:
             if attached is not None:
@@ -140,9 +150,14 @@ class Session:
             source = ClassicSource(refusal)
             self._classic_only = True
         self._sources.append(source)
-        with suppress(CuptiError):
-            _control.set_flush_period(_FLUSH_PERIOD_MS)
+        source.watch_callbacks(traced_before=self._stopped_before or len(self._sources) > 1)
+        self._pump = self._pump or Pump(self.lock, self._flush_all)
         return source
+
+    def _flush_all(self) -> int:
+        for source in self._sources:
+            source.flush()
+        return sum(source.collector.pending() for source in self._sources)
 
     def _require_one_graph_mode(self, selection: Selection) -> None:
         modes = {
@@ -203,13 +218,13 @@ class Session:
         if not source.sinks:
             self._close(source)
 
-    def _close(self, source: Source) -> None:
+    def _close(self, source: Source, *, finalized: bool = False) -> None:
         self._sources.remove(source)
-        self._stopped_before = True
-        if not self._sources:
-            with suppress(CuptiError):
-                _control.set_flush_period(0)
-        source.close()
+        self._stopped_before = not finalized
+        source.close(finalized=finalized)
+        if self._pump is not None and not self._sources:
+            pump, self._pump = self._pump, None
+            pump.stop()
 
     def _obstacle_to_detaching(self, member: Member, finished: bool) -> str | None:
         source = member.source
@@ -233,13 +248,12 @@ class Session:
         assert source is not None
         source.flush(forced=True)
         try:
-            _control.finalize()
+            _control.detach()
         except CuptiError as error:
             warn(f"CUPTI stays attached: {error}.")
             self._close(source)
         else:
-            self._sources.remove(source)
-            source.close(finalized=True)
+            self._close(source, finalized=True)
             self.attached = self._classic_only = False
 
     def pause(self) -> None:

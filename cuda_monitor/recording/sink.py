@@ -12,7 +12,7 @@ from cuda_monitor._native.decoder import Decoder
 from cuda_monitor._native.memory import Budget
 from cuda_monitor._native.strings import readable
 from cuda_monitor.cupti import _abi, _calls
-from cuda_monitor.cupti._enums import ActivityKind, ApiFieldIds
+from cuda_monitor.cupti._enums import ActivityKind, ApiFieldIds, KernelFieldIds
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.tables import Health, Rows, StringsBuilder, schema
@@ -32,7 +32,8 @@ class Decoded(NamedTuple):
 class Sink:
     """Where one monitor's records end up."""
 
-    def __init__(self, selection: Selection, budget: Budget) -> None:
+    def __init__(self, selection: Selection, budget: Budget, *, noted_names: bool = False) -> None:
+        """With `noted_names`, a kernel's name comes from its launch where that was noted."""
         self.selection = selection
         self.decoder = Decoder(budget, ActivityKind)
         self.dropped = 0
@@ -41,7 +42,7 @@ class Sink:
         for table, dtype in self._dtypes.items():
             index = self.decoder.add_table(dtype.itemsize, _names(dtype)[:2] == ("start", "end"))
             for kind in selection.tables[table].kinds:
-                self.decoder.add_kind(kind, index, list(_columns(kind, dtype)))
+                self.decoder.add_kind(kind, index, list(_columns(kind, dtype, noted_names)))
                 if kind in _calls.DOMAINS:
                     names = _call_names(kind, selection.all_calls)
                     self.decoder.name_calls(kind, ApiFieldIds.CBID, names, selection.all_calls)
@@ -77,12 +78,14 @@ def _offset(dtype: np.dtype[Any], name: str) -> int:
 
 
 def _columns(
-    kind: ActivityKind, dtype: np.dtype[Any]
+    kind: ActivityKind, dtype: np.dtype[Any], noted_names: bool
 ) -> Iterator[tuple[int, str, int, int | None, int, int, int]]:
     for name, recipe in FAMILY_OF[kind].columns.items():
         if name in _names(dtype):
             if recipe.read == "window_bytes":
                 recipe = recipe._replace(read="pointee", skip=_abi.WINDOW_BYTES_OFFSET)
+            elif noted_names and (FAMILY_OF[kind].table, name) == ("kernels", "name_id"):
+                recipe = recipe._replace(read="noted_name", guard=KernelFieldIds.CORRELATION_ID)
             yield (*recipe, _offset(dtype, name), dtype[name].itemsize)
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from cuda_monitor._errors import CuptiError
+from cuda_monitor._errors import CuptiError, UnavailableError
 from cuda_monitor._native.collector import Collector
 from cuda_monitor.cupti import Subscriber, _calls, _control
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
 from cuda_monitor.cupti._records import FAMILY_OF
+from cuda_monitor.recording import process
+from cuda_monitor.recording.callbacks import Callbacks
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
 
@@ -26,6 +29,8 @@ COLUMN_ATTRIBUTES = {
 }
 """Columns that stay zero unless an attribute is on."""
 
+_BUFFER_TAKEUP_SECONDS = 0.1
+_CLOSING_FLUSHES = 3
 _PREREQUISITES = {
     ActivityKind.MEMCPY2: [ActivityKind.MEMCPY],
     ActivityKind.CUDA_EVENT: [ActivityKind.SYNCHRONIZATION],
@@ -50,7 +55,14 @@ class Source(ABC):
         self.sinks: list[Sink] = []
         self.has_disabled = False
         self._enabled: set[ActivityKind] = set()
-        self._logging_calls = False
+        self._callbacks: Callbacks | None = None
+        self._waiting_for_cuda: dict[ActivityKind, Selection] = {}
+
+    def watch_callbacks(self, *, traced_before: bool) -> None:
+        """Call once, before the first `attach`. Between tracings, no unloading is seen."""
+        if self.subscriber is not None:
+            self._callbacks = Callbacks(self.subscriber, self.collector, is_v2=self.records == "v2")
+            self._callbacks.guard_names(missed_unloads=traced_before)
 
     def can_serve(self, selection: Selection) -> bool:
         """Whether this selection can join without disturbing the others."""
@@ -63,12 +75,8 @@ class Source(ABC):
     def attach(self, sink: Sink) -> None:
         """From now on, give `sink` the records that it selects."""
         sink.decoder.use_call_log(_calls.DOMAINS, self._logs_calls(sink.selection))
-        if self.sinks:
-            self.flush()  # Drops so far are the earlier sinks' alone.
-        self.collector.open_window(sink.decoder)
+        self.open_window(sink)
         self.sinks.append(sink)
-        if self._enabled:
-            self.flush()  # Later records go to buffers inside the window.
         for (table, column), attribute in COLUMN_ATTRIBUTES.items():
             if table in sink.selection.tables and column in sink.selection.tables[table].columns:
                 self._turn_on(attribute)
@@ -76,14 +84,20 @@ class Source(ABC):
             if kind in DUMPED and kind in self._enabled:
                 self._turn_off(kind)
             if kind not in self._enabled:
-                try:
-                    self._enable(kind, sink.selection)
-                except CuptiError:
-                    if sink.selection.is_required(kind):
-                        raise
-                else:
-                    self._enabled.add(kind)
+                self._try_to_enable(kind, sink.selection)
         self._update_calls()
+
+    def open_window(self, sink: Sink) -> None:
+        """Open a window, and close the buffers from before it, so that new records fall inside."""
+        self.collector.open_window(sink.decoder)
+        # A flush passes over a buffer that a thread is only just taking into use.
+        deadline = time.monotonic() + _BUFFER_TAKEUP_SECONDS
+        for _ in range(_CLOSING_FLUSHES if self._enabled else 0):
+            while self.collector.lent_before(sink.decoder)[0] and time.monotonic() < deadline:
+                time.sleep(0.0001)
+            self.flush()
+            if not any(self.collector.lent_before(sink.decoder)):
+                break
 
     def detach(self, sink: Sink) -> None:
         """Give `sink` nothing more, and stop recording what only it needed."""
@@ -94,20 +108,25 @@ class Source(ABC):
         needed = {k for other in self.sinks for k in self.needed(other.selection)}
         for kind in self._enabled - needed - _calls.DOMAINS.keys():
             self._turn_off(kind)
+        self._waiting_for_cuda = {k: s for k, s in self._waiting_for_cuda.items() if k in needed}
         self._update_calls()
 
     def flush(self, *, forced: bool = False) -> None:
         """Have CUPTI deliver its buffers, and wait until they are decoded."""
         with suppress(CuptiError):  # After a fatal CUDA error, keep what has arrived.
             _control.flush(forced=forced)
-        dropped = self.collector.catch_up()
+        dropped_calls, dropped = self.collector.catch_up(), 0
         with suppress(CuptiError):
-            dropped += self._dropped()
+            dropped = self._dropped()
         for sink in self.sinks:
-            sink.dropped += dropped
+            sink.dropped += dropped + dropped_calls * self._logs_calls(sink.selection)
+        while self._waiting_for_cuda and process.devices():
+            with suppress(CuptiError):
+                self._try_to_enable(*self._waiting_for_cuda.popitem())
 
     def disable_all(self) -> None:
         """Make no more records. Those of work in flight still come."""
+        self._waiting_for_cuda.clear()
         for kind in list(self._enabled):
             self._turn_off(kind)
 
@@ -137,6 +156,27 @@ class Source(ABC):
         wanted = "api_calls" in selection.tables and not selection.all_calls
         return wanted and self.subscriber is not None
 
+    def _try_to_enable(self, kind: ActivityKind, selection: Selection) -> None:
+        if kind == ActivityKind.ENVIRONMENT and not process.devices():
+            self._waiting_for_cuda[kind] = selection  # CUPTI refuses it until CUDA is initialised.
+            return
+        if kind == ActivityKind.GRAPH_TRACE:
+            if self._callbacks is None:
+                raise UnavailableError(
+                    "Graph-level tracing is not safe without CUPTI's subscription, which another"
+                    " tool keeps (torch.profiler does, once it has run). Use the 'default' preset."
+                )
+            self._callbacks.guard_graphs()
+        try:
+            self._enable(kind, selection)
+        except CuptiError:
+            if selection.is_required(kind):
+                raise
+            return
+        self._enabled.add(kind)
+        if kind == ActivityKind.GRAPH_TRACE and self._callbacks is not None:
+            self._callbacks.note_new_graphs()
+
     def _turn_off(self, kind: ActivityKind) -> None:
         self._enabled.remove(kind)
         self.has_disabled = True
@@ -145,16 +185,12 @@ class Source(ABC):
 
     def _update_calls(self) -> None:
         """Have CUPTI report the calls that some sink wants, and no others."""
-        logging = any(self._logs_calls(sink.selection) for sink in self.sinks)
-        for kind, domain in _calls.DOMAINS.items():
-            if self.subscriber is not None and logging != self._logging_calls:
-                for call in _calls.essential(kind):
-                    with suppress(CuptiError):  # An older library lacks the newer calls.
-                        self.subscriber._switch(domain, call, logging)
-            if kind in self._enabled:
-                users = [s.selection for s in self.sinks if kind in self.needed(s.selection)]
-                self._filter(kind, users)
-        self._logging_calls = logging
+        if self._callbacks is not None:
+            self._callbacks.log_calls(any(self._logs_calls(s.selection) for s in self.sinks))
+        for kind in self._enabled & _calls.DOMAINS.keys():
+            self._filter(
+                kind, [s.selection for s in self.sinks if kind in self.needed(s.selection)]
+            )
 
     def _filter(self, kind: ActivityKind, users: list[Selection]) -> None:
         # Only a saving: each decoder filters too, for libraries that cannot.

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from cuda_monitor._errors import CuptiError, UnavailableError
-from cuda_monitor.cupti import Subscriber
+from cuda_monitor.cupti import Subscriber, library
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.source import COLUMN_ATTRIBUTES, DUMPED, Source
+
+_FIRST_THAT_FILLS_SUBMITTED = 130500
 
 
 class V2Source(Source):
@@ -34,11 +38,24 @@ class V2Source(Source):
             raise
 
     def can_serve(self, selection: Selection) -> bool:
+        selection = self.fit(selection)
         return all(
             set(selection.fields(kind)) <= set(self._fields[kind])
             for kind in self.needed(selection)
             if kind in self._fields
         )
+
+    def fit(self, selection: Selection) -> Selection:
+        kernels = selection.tables.get("kernels")
+        if kernels is None or library.load().version >= _FIRST_THAT_FILLS_SUBMITTED:
+            return selection
+        if "submitted" in kernels.required_columns:
+            raise UnavailableError(
+                "Before CUPTI 13.5, v2 records with the kernels field submitted never complete."
+                " Leave it out, or use a newer CUPTI: `cuda-monitor doctor` says how."
+            )
+        kernels = replace(kernels, columns=kernels.columns - {"submitted"})
+        return replace(selection, tables={**selection.tables, "kernels": kernels})
 
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
         family = FAMILY_OF[kind]

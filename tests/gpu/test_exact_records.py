@@ -133,3 +133,12 @@ def test_work_outside_the_window_is_left_out():
             gpu.launch("inside", count=3)
         gpu.launch("outside", count=5)
         assert counts(monitor.trace) == {"inside": 3}
+
+
+def test_names_stay_right_when_a_module_was_unloaded_between_two_monitors():
+    gpu = Gpu()
+    for index in range(8):
+        with cm.Monitor("gpu") as monitor:
+            gpu.launch(f"generation_{index}")
+        gpu.unload()
+        assert_recorded(monitor.trace, {f"generation_{index}": 1})

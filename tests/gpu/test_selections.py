@@ -196,3 +196,9 @@ def test_a_field_has_the_same_value_alone_as_among_all(gpu):
     alone = {name: record({"kernels": [name]}, work).kernels[name].tolist() for name in columns}
     assert alone == {name: whole[name].tolist() for name in columns}
     assert (alone["grid_z"], alone["block_y"]) == ([4], [6])
+
+
+def test_environment_records_begin_once_cuda_does():
+    with cm.Monitor(["gpu", "environment"]) as monitor:
+        Gpu().spin(1.0)
+    assert np.max(monitor.trace["environment"].sm_clock) > 100

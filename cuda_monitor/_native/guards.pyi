@@ -1,0 +1,1 @@
+# The guards are used from Cython alone: see guards.pxd.
