@@ -32,7 +32,7 @@ class Pump:
 
     def _run(self, lock: threading.RLock, flush: Callable[[], int]) -> None:
         held = 0
-        # Each flush strands a part-filled buffer behind unfinished work, so ease off as they pile up.
+        # Each flush strands a buffer behind unfinished work, so ease off as they pile up.
         while not self._stopping.wait(min(_PERIOD * (1 + held / 32), _LONGEST_PERIOD)):
             if lock.acquire(blocking=False):
                 try:

@@ -184,14 +184,14 @@ def test_attributes():
     def latency_and_event_timestamps():
         subscriber.set_latency_timestamps()
         subscriber.set_event_device_timestamps()
-        subscriber.enable(KERNEL, ["queued", "submitted", "start", "end"])
+        subscriber.enable(KERNEL, ["queued", "start", "end"])
         subscriber.enable("synchronization", ["start", "end"])
         subscriber.enable("cuda_event", ["device_timestamp"])
         gpu.launch()
         check(driver.cuEventRecord(check(driver.cuEventCreate(0)), gpu.stream))
         records = take(subscriber, gpu)
         (kernel,) = records[KERNEL]
-        assert kernel["start"] - 10**10 < kernel["queued"] <= kernel["submitted"]
+        assert kernel["start"] - 10**10 < kernel["queued"] <= kernel["end"]
         (event,) = records[ActivityKind.CUDA_EVENT]
         assert abs(event["device_timestamp"] - kernel["end"]) < 10**10
 

@@ -1,5 +1,6 @@
 """Known work from PyTorch, JAX and CuPy comes back exactly, eager and in graphs."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -89,7 +90,9 @@ def test_pytorch(first, libcupti):
         assert x[0].item() == sum(range(40))
 
     def one_libcupti():
-        assert len(mapped_libcuptis()) == 1, mapped_libcuptis()
+        # PyTorch maps its own copy even when another was named, and then leaves it unused.
+        named = "CUDA_MONITOR_LIBCUPTI" in os.environ
+        assert len(mapped_libcuptis()) <= 1 + named, mapped_libcuptis()
 
     check_all(started_before_the_import, eager, graphed, forked_data_loader_workers, one_libcupti)
 

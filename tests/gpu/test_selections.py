@@ -99,7 +99,8 @@ def test_the_graph_preset_does_not_lose_an_older_graph_in_silence(gpu):
         trace = record("graph", graph.replay)
     rows = len(trace["graph_trace"]), len(trace.kernels)
     print(f"graph rows and kernels: {rows}; {warned}")
-    assert rows in ((1, 0), (0, 2)) or warned
+    assert rows == (0, 2)
+    assert "graph-level" in str(warned)
 
 
 def test_the_full_preset(gpu, mixed_work):
@@ -141,6 +142,7 @@ def test_the_full_preset(gpu, mixed_work):
 def test_environment_records(gpu):
     def work():
         gpu.spin(1.0)
+        gpu.sync()
 
     rows = record(["environment"], work)["environment"]
     assert 100 < np.max(rows.sm_clock) < 5000

@@ -118,6 +118,7 @@ def test_a_sticky_error_ends_cleanly_with_the_earlier_records():
     with pytest.raises(CudaError), cm.Monitor() as monitor:
         gpu.launch(count=5)
         gpu.sync()
+        time.sleep(0.5)  # Times are read from the GPU at each background flush.
         gpu.fault()
         began = time.monotonic()
         gpu.sync()
@@ -125,6 +126,7 @@ def test_a_sticky_error_ends_cleanly_with_the_earlier_records():
 
     assert not monitor.active
     assert counts(monitor.trace).get("tiny") == 5
+    assert monitor.trace.health.incomplete == 1
 
 
 def test_an_exception_in_the_block_arrives_unchanged():

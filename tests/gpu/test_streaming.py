@@ -86,8 +86,7 @@ def launch_until_killed(path):
 
     gpu = Gpu()
     gpu.load("early", "late")
-    cm.Monitor(output=path).start()
-    with cm.scope("still open"):
+    with cm.Monitor(output=path), cm.scope("still open"):
         gpu.launch("early", count=1000)
         gpu.sync()
         deadline = time.monotonic() + 4
