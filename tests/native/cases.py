@@ -32,7 +32,7 @@ class Case:
     def __init__(self, pick):
         self.pick = pick
         self.limit = pick(0, 4000) if self.rarely() else PLENTY
-        # Not both: a made-up address could be that of a call's name.
+        # One sort of text only: a made-up address could be that of a call's name.
         self.reads = (*READS, *[self.choose(reference.TEXT_READS)] * 2)
         self.tables = {kind: self.table() for kind in KINDS[: pick(1, 3)]}
         self.buffers = []
@@ -53,7 +53,8 @@ class Case:
             read = self.choose(self.reads)
             size = 4 if read in reference.TEXT_READS else self.choose(WIDTHS)
             indirect = read in ("part", "pointee", "words")
-            guard = 8 if read == "words" or (indirect and self.pick(0, 1)) else None
+            guarded = read in ("words", "noted_name") or (indirect and self.pick(0, 1))
+            guard = 8 if guarded else None
             skip = self.pick(0, 8) * indirect
             columns.append(Column(field, read, skip, guard, self.pick(0, 2), end, size))
             end += size + self.choose((0, 0, 1, 19))

@@ -17,7 +17,9 @@ from tests.native.records import pack
 
 
 def report_call(details):
-    function, lane = Collector().callbacks["calls"]
+    collector = Collector()
+    collector.log_calls(True)
+    function, lane = collector.callbacks["calls"]
     parameters = ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p
     ctypes.CFUNCTYPE(None, *parameters)(function)(lane, CallbackDomain.RUNTIME_API, 1, details)
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 MAX_KINDS = 128
 LARGEST_STRIDE = 1 << 20
-POINTER_READS = ("string", "pointee", "words")
-TEXT_READS = ("string", "call_name")
+# With no launch noted, as here, a "noted_name" is a string that needs its guard.
+STRING_READS = ("string", "noted_name")
+POINTER_READS = (*STRING_READS, "pointee", "words")
+TEXT_READS = (*STRING_READS, "call_name")
 
 
 class Column(NamedTuple):
@@ -117,7 +119,7 @@ def read(table, column, fields, record, pointers):
         return (names[number(raw)] if number(raw) < len(names) else None) or b""
     if column.read in POINTER_READS:
         raw = pointers.get(int.from_bytes(raw, "little"), b"")
-    if column.read == "string":
+    if column.read in STRING_READS:
         return raw.partition(b"\0")[0]
     if column.read == "words":
         size = min(size, 4 * number(guard.of(record)))

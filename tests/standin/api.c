@@ -203,11 +203,6 @@ CUptiResult cuptiActivityFlushAll(uint32_t flag) {
     DONE(flush(flag & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
 }
 
-CUptiResult cuptiActivityFlushPeriod(uint32_t milliseconds) {
-    ENTER;
-    return CUPTI_SUCCESS;
-}
-
 CUptiResult cuptiActivityGetEnabledKinds(
     CUpti_SubscriberHandle subscriber, CUpti_ActivityKind *kinds, uint32_t *size, uint32_t *count
 ) {

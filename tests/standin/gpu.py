@@ -12,7 +12,9 @@ from functools import cache
 from cuda_monitor.cupti import (
     ActivityFlag,
     ActivityKind,
+    CallbackDomain,
     MemcpyKind,
+    ResourceCallback,
     Result,
     _calls,
 )
@@ -37,8 +39,8 @@ class Work(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("kind", "count", "nodes", "duration", "running")),
         *((name, c_uint64) for name in ("device", "stream", "grid", "block", "bytes", "copy_kind")),
-        *((name, c_uint64) for name in ("runtime", "driver")),
-        *((name, c_void_p) for name in ("runtime_name", "driver_name", "name")),
+        *((name, c_uint64) for name in ("graph", "runtime", "driver")),
+        *((name, c_void_p) for name in ("runtime_name", "driver_name", "name", "recorded_name")),
     )
 
 
@@ -71,9 +73,10 @@ class Gpu:
     def _keep(self, text):
         return self.cupti.standin_keep(text.encode() if isinstance(text, str) else text)
 
-    def _submit(self, functions, name=None, *, count=1, duration=100, stream=7, **details):
-        work = Work(count=count, duration=duration, stream=stream, **details)
-        work.name = None if name is None else self.keep(name)
+    def _submit(self, functions, name=None, *, recorded_as=None, **details):
+        work = Work(**{"count": 1, "duration": 100, "stream": 7, **details})
+        if name is not None:
+            work.name, work.recorded_name = self.keep(name), self.keep(recorded_as or name)
         for function in functions:
             layer = "runtime" if function.startswith("cuda") else "driver"
             setattr(work, layer, call_number(function))
@@ -83,7 +86,10 @@ class Gpu:
     # What a program does.
 
     def launch(self, name="tiny", count=1, *, grid=1, block=1, runtime=True, **details):
-        """Kernels that have finished at once. Details: `duration` in ns, `device`, `stream`."""
+        """Kernels that have finished at once.
+
+        Details: `duration` in ns, `device`, `stream`, and `recorded_as` for a stale name.
+        """
         functions = ["cudaLaunchKernel"] * runtime + ["cuLaunchKernel"]
         kind = ActivityKind.CONCURRENT_KERNEL
         self._submit(functions, name, kind=kind, count=count, grid=grid, block=block, **details)
@@ -99,11 +105,16 @@ class Gpu:
     def release(self):
         self.cupti.standin_release()
 
-    def graph(self, name="node", nodes=1, count=1):
-        """Replays of a graph of kernels."""
+    def instantiate(self):
+        """The handle of a new graph."""
+        return self.cupti.standin_instantiate()
+
+    def graph(self, name="node", nodes=1, count=1, *, handle=None):
+        """Replays of a graph of kernels: a new one, unless `handle` is given."""
         kind = ActivityKind.CONCURRENT_KERNEL
         functions = ["cudaGraphLaunch", "cuGraphLaunch"]
-        self._submit(functions, name, kind=kind, nodes=nodes, count=count, grid=1, block=1)
+        graph = {"nodes": nodes, "graph": handle or self.instantiate()}
+        self._submit(functions, name, kind=kind, count=count, grid=1, block=1, **graph)
 
     def copy(self, size, direction="htod", **details):
         copy_kind = MemcpyKind[direction.upper()]
@@ -116,6 +127,9 @@ class Gpu:
     def call(self, function, count=1):
         """A runtime or driver call that gives the GPU no work."""
         self._submit([function], count=count)
+
+    def unload_module(self):
+        self.notify(CallbackDomain.RESOURCE, ResourceCallback.MODULE_UNLOAD_STARTING)
 
     def notify(self, domain, callback):
         """A subscriber callback that is not an API call."""

@@ -1,6 +1,8 @@
 /* Hooks that do what a CUDA program does, as CUPTI would see it. */
 #include "standin.h"
 
+enum { TRACEABLE = 1 }; /* In a graph's handle: it was instantiated under graph-level tracing. */
+
 typedef struct {
     CUpti_CallbackDomain domain;
     CUpti_CallbackId id;
@@ -10,19 +12,19 @@ typedef struct {
 /* What Python asks for. With no `runtime` call it is the driver's alone, and so on. */
 typedef struct {
     uint64_t kind, count, nodes, duration, running, device, stream, grid, block, bytes, copy_kind;
-    uint64_t runtime, driver;
-    const char *runtime_name, *driver_name, *name;
+    uint64_t graph, runtime, driver;
+    const char *runtime_name, *driver_name, *name, *recorded_name;
 } Work;
 
 /* Subscriber callbacks run without the lock: they may call CUPTI. */
-static void call_back(Call call, CUpti_CallbackData *data, uint64_t *slots) {
+static void call_back(Call call, void *data, uint64_t *slots) {
     EACH_CLIENT(client) {
         if (!call.id || !client->callbacks[call.domain][call.id]) continue;
         CUpti_CallbackFunc callback = client->callback;
         void *userdata = client->userdata;
-        if (data) {
-            data->functionName = call.function;
-            data->correlationData = &slots[client - clients];
+        if (call.function) {
+            ((CUpti_CallbackData *)data)->functionName = call.function;
+            ((CUpti_CallbackData *)data)->correlationData = &slots[client - clients];
         }
         pthread_mutex_unlock(&lock);
         callback(userdata, call.domain, call.id, data);
@@ -38,10 +40,18 @@ static void emit_to_all(const Event *event) {
     }
 }
 
+static bool traces_graphs(void) {
+    EACH_CLIENT(client) if (client->enabled[KIND(GRAPH_TRACE)]) return true;
+    return false;
+}
+
 static void run_on_gpu(const Work *work, uint64_t correlation) {
     static uint64_t gpu_clock;
-    bool whole_graph = false;
-    EACH_CLIENT(client) whole_graph |= work->nodes && client->enabled[KIND(GRAPH_TRACE)];
+    bool whole_graph = work->nodes && traces_graphs();
+    if (whole_graph && !(work->graph & TRACEABLE)) {
+        if (standin_settings.version < 130100) abort();
+        return;
+    }
     Event event = {
         .kind = whole_graph ? KIND(GRAPH_TRACE) : work->kind,
         .correlation = correlation,
@@ -52,7 +62,7 @@ static void run_on_gpu(const Work *work, uint64_t correlation) {
         .block = work->block,
         .bytes = work->bytes,
         .copy_kind = work->copy_kind,
-        .name = work->name,
+        .name = work->recorded_name,
         .running = work->running,
     };
     uint64_t records = work->nodes && !whole_graph ? work->nodes : 1;
@@ -80,6 +90,7 @@ static void submit_one(const Work *work) {
     CUpti_CallbackData data = {
         .callbackSite = CUPTI_API_ENTER,
         .correlationId = call.correlation,
+        .functionParams = &work->graph,
         /* Only a kernel launch has a valid symbol. */
         .symbolName = work->name && !work->nodes ? work->name : (const char *)1,
     };
@@ -104,7 +115,17 @@ void standin_mark(uint32_t flags, uint32_t id, const char *name) {
 
 void standin_notify(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
     LOCKED;
-    call_back((Call){domain, id}, NULL, NULL);
+    call_back((Call){domain, id}, &(CUpti_ResourceData){0}, NULL);
+}
+
+uint64_t standin_instantiate(void) {
+    static uint64_t graphs;
+    LOCKED;
+    uint64_t handle = ++graphs << 1 | (traces_graphs() ? TRACEABLE : 0);
+    CUpti_GraphData graph = {.graphExec = (CUgraphExec)handle};
+    Call call = {CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED};
+    call_back(call, &(CUpti_ResourceData){.resourceDescriptor = &graph}, NULL);
+    return handle;
 }
 
 /* A copy that lasts as long as the process, as CUPTI's names do. */

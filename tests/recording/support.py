@@ -1,0 +1,39 @@
+"""Helpers for the recording tests."""
+
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+
+def names(trace, table="kernels"):
+    return trace.names(trace[table]).tolist()
+
+
+def counts(*traces):
+    """How often each kernel ran."""
+    return Counter(name for trace in traces for name in names(trace))
+
+
+def launch_scopes(trace):
+    """The scopes that launched each kernel, by the kernel's name."""
+    return dict(zip(names(trace), trace.scopes(trace.kernels).tolist(), strict=True))
+
+
+def in_threads(*functions):
+    """Call each function on a thread of its own, all at once, and return the results."""
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return [future.result() for future in [pool.submit(function) for function in functions]]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+
+
+def wait_until_stopping(gpu, monitor):
+    """Wait until another thread's `stop` is waiting for the GPU, which it does by flushing."""
+    wait_until(lambda: not monitor.active)
+    for _ in range(3):
+        wait_until(lambda: "cuptiActivityFlushAll" in gpu.journal())

@@ -1,0 +1,200 @@
+"""`cm.scope`, and the attribution of kernels to scopes."""
+
+import asyncio
+import json
+import threading
+from contextvars import Context
+from functools import partial
+
+import numpy as np
+import pytest
+
+import cuda_monitor as cm
+from cuda_monitor.recording import open_scopes
+from tests.recording.support import in_threads, launch_scopes, names
+from tests.standin import V2
+from tests.standin.isolation import isolated
+
+
+def open_names():
+    return [name for _, name, _ in open_scopes()]
+
+
+def test_scopes_work_while_nothing_records():
+    @cm.scope
+    def function(value):
+        """Its own."""
+        return value, open_names()
+
+    with pytest.raises(KeyError), cm.scope(3):
+        assert function(1) == (1, ["3", function.__qualname__])
+        raise KeyError
+    assert (function.__doc__, open_names()) == ("Its own.", [])
+
+
+def test_a_generator_s_scope_is_open_only_while_it_runs():
+    @cm.scope("generator")
+    def generator():
+        try:
+            received = yield open_names()
+            yield received
+        except KeyError:
+            yield "caught"
+        return "done"
+
+    steps = generator()
+    assert (next(steps), open_names()) == (["generator"], [])
+    assert (steps.send("sent"), steps.throw(KeyError())) == ("sent", "caught")
+    with pytest.raises(StopIteration, match="done"):
+        next(steps)
+
+
+def test_an_async_generator_cannot_be_decorated():
+    async def generator():
+        yield
+
+    with pytest.raises(cm.Error, match="async generator"):
+        cm.scope("name")(generator)
+
+
+def test_a_scope_that_is_dropped_while_open_is_forgotten():
+    cm.scope("dropped").__enter__()
+    assert open_names() == []
+
+
+@isolated()
+def test_nesting_reentry_and_scopes_that_outlast_the_monitor(gpu):
+    again = cm.scope("again")
+    with cm.scope("outer"), cm.Monitor() as monitor:
+        gpu.launch("a")
+        with again:
+            with again:
+                gpu.launch("b")
+            gpu.launch("c", runtime=False)
+    trace = monitor.trace
+    assert launch_scopes(trace) == {"a": "outer", "b": "outer/again/again", "c": "outer/again"}
+    assert len(set(trace.ranges.id)) == 3
+    assert trace.info.start <= trace.ranges.start[0] and trace.ranges.end[0] <= trace.info.end
+
+
+@isolated(V2)
+def test_any_metadata_and_any_name_are_stored(gpu):
+    class Unprintable:
+        def __str__(self):
+            raise RuntimeError
+
+    cycle = []
+    cycle.append(cycle)
+    cases = [
+        (
+            {"step": np.int64(3), "name": "n", "shape": (1, 2)},
+            {"step": 3, "name": "n", "shape": [1, 2]},
+        ),
+        ({"loss": float("nan")}, {"loss": "nan"}),
+        (
+            {"odd": Unprintable(), "array": np.ones(2)},
+            {"odd": "<Unprintable>", "array": "<ndarray>"},
+        ),
+        ({"cycle": cycle}, {"cycle": "[[...]]"}),
+    ]
+    with cm.Monitor("gpu") as monitor:
+        for metadata, _ in cases:
+            with cm.scope('"\n\0\udcff', **metadata):
+                pass
+    trace = monitor.trace
+    stored = [json.loads(text) for text in trace.names(trace.ranges, "metadata_id")]
+    assert stored == [expected for _, expected in cases]
+    assert set(names(trace, "ranges")) == {'"\n\0\\udcff'}
+
+
+@isolated()
+def test_a_scope_belongs_to_its_thread(gpu):
+    together = threading.Barrier(3)
+    shared = cm.scope("shared")
+
+    def work(name):
+        with shared, cm.scope(name):
+            together.wait()
+            gpu.launch(name)
+            together.wait()
+        gpu.launch(f"after {name}")
+
+    with cm.Monitor() as monitor, cm.scope("main"):
+        in_threads(*(partial(work, name) for name in "abc"))
+    expected = {name: f"shared/{name}" for name in "abc"} | {f"after {name}": "" for name in "abc"}
+    assert launch_scopes(monitor.trace) == expected
+
+
+@isolated(V2)
+def test_a_scope_belongs_to_its_task(gpu):
+    async def request(name):
+        with cm.scope(name):
+            for step in range(3):
+                gpu.launch(f"{name}{step}")
+                await asyncio.sleep(0.001 * step)
+            await asyncio.create_task(child(name))
+
+    @cm.scope("child")
+    async def child(name):
+        await asyncio.sleep(0)
+        gpu.launch(f"{name} child")
+
+    async def bystander():
+        for step in range(4):
+            gpu.launch(f"free{step}")
+            await asyncio.sleep(0)
+
+    async def main():
+        await asyncio.gather(request("a"), bystander(), request("b"))
+        assert "call_soon" not in vars(asyncio.get_running_loop())
+
+    with cm.Monitor() as monitor:
+        asyncio.run(main())
+    assert launch_scopes(monitor.trace) == {
+        **{f"{name}{step}": name for name in "ab" for step in range(3)},
+        **{f"{name} child": f"{name}/child" for name in "ab"},
+        **{f"free{step}": "" for step in range(4)},
+    }
+
+
+@isolated(V2)
+def test_a_task_s_scope_that_began_before_the_monitor_claims_no_other_task_s_work(gpu):
+    async def sleeper(done):
+        with cm.scope("sleeper"):
+            await done.wait()
+
+    async def main():
+        done = asyncio.Event()
+        task = asyncio.create_task(sleeper(done))
+        await asyncio.sleep(0)
+        with cm.scope("starter"), cm.Monitor() as monitor:
+            gpu.launch()
+            asyncio.get_running_loop().call_soon(gpu.launch, "other", context=Context())
+            await asyncio.sleep(0)
+            gpu.launch("resumed")
+        done.set()
+        await task
+        return monitor.trace
+
+    assert launch_scopes(asyncio.run(main())) == {
+        "tiny": "starter",
+        "other": "",
+        "resumed": "starter",
+    }
+
+
+@isolated()
+def test_a_batch_knows_the_scopes_of_its_neighbours(gpu):
+    with cm.Monitor() as monitor, cm.scope("open"):
+        with cm.scope("closed"), gpu.range("nvtx"):
+            gpu.hang("slow")
+        batches = [monitor.drain(), monitor.drain()]
+        gpu.launch("quick")
+        batches.append(monitor.drain())
+        gpu.release()
+        batches.append(monitor.drain())
+    expected = [{}, {}, {"quick": "open"}, {"slow": "open/closed/nvtx"}]
+    assert [launch_scopes(batch) for batch in batches] == expected
+    whole = cm.concat([*batches, monitor.trace])
+    assert (names(whole, "ranges"), len(whole.api_calls)) == (["open", "closed", "nvtx"], 2)
+    assert launch_scopes(whole) == expected[2] | expected[3]
