@@ -14,6 +14,7 @@ from cuda_monitor.cupti import _abi, _locate
 __all__ = ["Library", "load"]
 
 _OVERRIDE = "CUDA_MONITOR_LIBCUPTI"
+_FIRST_OF_CUDA_13 = 130000
 _FIRST_WITH_V2 = 130300
 
 
@@ -35,6 +36,11 @@ class Library:
         return self.version >= _FIRST_WITH_V2
 
     @property
+    def is_cuda_12(self) -> bool:
+        """Whether it is from before CUDA 13."""
+        return self.version < _FIRST_OF_CUDA_13
+
+    @property
     def release(self) -> str:
         """The version for people: "13.4", or "12 (API 26)"."""
         return release_name(self.version)
@@ -42,7 +48,7 @@ class Library:
 
 def release_name(version: int) -> str:
     """A `cuptiGetVersion` number for people. Before 13.0 it was a serial number."""
-    if version < 130000:
+    if version < _FIRST_OF_CUDA_13:
         return f"12 (API {version})"
     return f"{version // 10_000}.{version // 100 % 100}"
 

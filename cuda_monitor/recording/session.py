@@ -91,7 +91,8 @@ class Session:
                 if detach and not obstacle:
                     self._finalize(member)
                 else:
-                    self._release(member)
+                    # CUPTI 12 waits for the GPU when a kind is disabled.
+                    self._release(member, leave_on=not finished and library.load().is_cuda_12)
 
     @contextmanager
     def flushed(self, member: Member, *, forced: bool = False) -> Iterator[Source | None]:
@@ -115,6 +116,7 @@ class Session:
                 _settle(source)
             attached = sink or Sink(source.fit(selection), budget, noted_names=has_stale_names())
             source.attach(attached)
+            self._update_pump()
         except BaseException as error:
             if attached is not None:
                 source.detach(attached)
@@ -151,7 +153,6 @@ class Session:
             self._classic_only = True
         self._sources.append(source)
         source.watch_callbacks(traced_before=self._stopped_before or len(self._sources) > 1)
-        self._pump = self._pump or Pump(self.lock, self._flush_all)
         return source
 
     def _flush_all(self) -> int:
@@ -199,12 +200,14 @@ class Session:
                 return False
             time.sleep(min(max((now - began) / 20, 0.0002), 0.004))
 
-    def _release(self, member: Member) -> None:
+    def _release(self, member: Member, *, leave_on: bool = False) -> None:
+        """With `leave_on`, nothing is disabled, and the source waits for the next monitor."""
         source, member.source = member.source, None
         if source is None:
             return
         if len(source.sinks) == 1:
-            source.disable_all()
+            if not leave_on:
+                source.disable_all()
             source.flush()
             # A forced flush would cost any other client the times of its running work.
             alone = len(self._sources) == 1 and not _control.enabled_kind_count()
@@ -214,15 +217,24 @@ class Session:
             note = "records that share a buffer with unfinished work are missing"
             member.problems += Health(incomplete=held, notes=(note,))
         source.collector.catch_up()
-        source.detach(member.sink)
-        if not source.sinks:
-            self._close(source)
+        if leave_on:
+            source.remove(member.sink)
+            self._update_pump()
+        else:
+            source.detach(member.sink)
+            if not source.sinks:
+                self._close(source)
 
     def _close(self, source: Source, *, finalized: bool = False) -> None:
         self._sources.remove(source)
         self._stopped_before = not finalized
         source.close(finalized=finalized)
-        if self._pump is not None and not self._sources:
+        self._update_pump()
+
+    def _update_pump(self) -> None:
+        if any(source.sinks for source in self._sources):
+            self._pump = self._pump or Pump(self.lock, self._flush_all)
+        elif self._pump is not None:
             pump, self._pump = self._pump, None
             pump.stop()
 
@@ -266,6 +278,8 @@ class Session:
                     member.problems += Health(notes=(note,))
                     self._wait(member, member.source, _HANDOVER_TIMEOUT)
                     self._release(member)
+            for source in list(self._sources):
+                self._close(source)
 
     def resume(self) -> None:
         """Take it back."""

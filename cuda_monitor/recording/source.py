@@ -77,9 +77,7 @@ class Source(ABC):
         sink.decoder.use_call_log(_calls.DOMAINS, self._logs_calls(sink.selection))
         self.open_window(sink)
         self.sinks.append(sink)
-        for (table, column), attribute in COLUMN_ATTRIBUTES.items():
-            if table in sink.selection.tables and column in sink.selection.tables[table].columns:
-                self._turn_on(attribute)
+        self._turn_on_attributes(sink.selection)
         for kind in self.needed(sink.selection):
             if kind in DUMPED and kind in self._enabled:
                 self._turn_off(kind)
@@ -99,11 +97,15 @@ class Source(ABC):
             if not any(self.collector.lent_before(sink.decoder)):
                 break
 
-    def detach(self, sink: Sink) -> None:
-        """Give `sink` nothing more, and stop recording what only it needed."""
+    def remove(self, sink: Sink) -> None:
+        """Give `sink` nothing more."""
         self.collector.remove(sink.decoder)
         if sink in self.sinks:
             self.sinks.remove(sink)
+
+    def detach(self, sink: Sink) -> None:
+        """Give `sink` nothing more, and stop recording what only it needed."""
+        self.remove(sink)
         # Turning an API kind off and on again is reported to end per-node graph records.
         needed = {k for other in self.sinks for k in self.needed(other.selection)}
         for kind in self._enabled - needed - _calls.DOMAINS.keys():
@@ -155,6 +157,19 @@ class Source(ABC):
         """Whether API calls come from the subscriber callback, which is cheaper than records."""
         wanted = "api_calls" in selection.tables and not selection.all_calls
         return wanted and self.subscriber is not None
+
+    def _turn_on_attributes(self, selection: Selection) -> None:
+        for (table, column), attribute in COLUMN_ATTRIBUTES.items():
+            choice = selection.tables.get(table)
+            try:
+                if choice is not None and column in choice.columns:
+                    self._turn_on(attribute)
+            except CuptiError as error:
+                if choice is not None and column in choice.required_columns:
+                    raise UnavailableError(
+                        f"This CUPTI cannot fill the {table} field {column} ({error})."
+                        " Leave it out, or use a newer CUPTI."
+                    ) from error
 
     def _try_to_enable(self, kind: ActivityKind, selection: Selection) -> None:
         if kind == ActivityKind.ENVIRONMENT and not process.devices():

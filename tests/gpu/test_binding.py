@@ -221,6 +221,8 @@ def test_a_custom_clock():
 
 
 def test_call_filters_and_external_ids():
+    if cupti.version() < 130400:
+        pytest.skip("v2 records can be filtered by call from CUPTI 13.4 on")
     gpu = Gpu()
     subscriber = collecting()
     subscriber.set_attribute("thread_id_type", cupti.ThreadIdType.SYSTEM)
