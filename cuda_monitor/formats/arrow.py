@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
+from cuda_monitor.formats.libraries import pa
 from cuda_monitor.tables import Rows, schema
 
 UNNAMED = "unnamed_"

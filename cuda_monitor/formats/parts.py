@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from cuda_monitor.formats import arrow, files
+from cuda_monitor.formats.libraries import pa, pq
 from cuda_monitor.tables import Rows, StringsBuilder, schema
 
 GROUP_ROWS = 1 << 17

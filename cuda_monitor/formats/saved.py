@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cuda_monitor._errors import TraceFormatError
 from cuda_monitor._support import warn
 from cuda_monitor.formats import arrow, manifest, parts, sources
+from cuda_monitor.formats.libraries import pa, pq
 from cuda_monitor.tables import Health, Rows, StringsBuilder, Tables, schema
 from cuda_monitor.tables.container import in_time_order, not_in
 

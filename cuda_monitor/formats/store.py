@@ -12,10 +12,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import pyarrow as pa
-
 from cuda_monitor._errors import TraceFormatError, UsageError
 from cuda_monitor.formats import arrow, files, manifest, parts, sources
+from cuda_monitor.formats.libraries import pa
 from cuda_monitor.formats.manifest import Manifest
 from cuda_monitor.tables import Health, Info, Rows, Tables, concat
 
