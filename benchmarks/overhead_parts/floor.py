@@ -35,6 +35,7 @@ def build(target: Path) -> None:
         _field_ids("MEMCPY", schema.usual_columns("memcpys")),
         _field_ids("MEMSET", schema.usual_columns("memsets")),
         _field_ids("API", calls),
+        _field_ids("GRAPH_TRACE", schema.usual_columns("graph_trace")[1:]),
     ]
     command += [str(Path(__file__).with_name("sink.c")), "-o", str(target), "-ldl"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -15,7 +15,9 @@ RESIDUALS = ("stopped", "detached")
 """Nothing records, but a monitor has run and was stopped, with or without `detach`."""
 
 _COMPARED = ("none", "floor", *PRESETS, "watch", *PEERS)
-TRACERS = (*_COMPARED, "floor+launches", *RESIDUALS)
+TRACERS = (*_COMPARED, "floor+launches", "floor+graphs", *RESIDUALS)
+_EAGER = (*_COMPARED, "floor+launches", *RESIDUALS)
+_GRAPHED = (*_COMPARED, "floor+graphs", *RESIDUALS)
 BASELINE = "none"
 TWIN = " again"
 
@@ -66,16 +68,14 @@ class Schedule:
 # torch.profiler stops recording at 128 MB, which bounds units times rounds. Graphs come last:
 # a tool that finalizes CUPTI can leave them unusable.
 SCHEDULES = {
-    "tiny": Schedule("tiny torch kernels", 200, 2000, 100, 28, TRACERS, 0.8),
+    "tiny": Schedule("tiny torch kernels", 200, 2000, 100, 28, _EAGER, 0.8),
     "threads": Schedule("8 launching threads", 160, 1200, 24, 9),
     "launch-bound": Schedule("GPT-2 training step, 1 x 64 tokens", 1, 2, 26, 12),
     "generation": Schedule("GPT-2 generation, a token at a time", 2, 8, 36, 9),
     "gpu-bound": Schedule("GPT-2 training step, 16 x 1024 tokens", 1, 2, 5, 13, calibration=0),
     # Each turn outlasts the interval of the always-on layer, so that its batches are paid for.
     "sustained": Schedule(
-        "the GPU-bound step, for over a second a turn", 2, 28, 5, 22, ("none", "watch"), 0
+        "the GPU-bound step, for over a second a turn", 2, 28, 5, 36, ("none", "floor", "watch"), 0
     ),
-    "graph": Schedule(
-        f"replay of a graph of {GRAPH_NODES:,} kernels", 2, 6, 24, 5, (*_COMPARED, *RESIDUALS)
-    ),
+    "graph": Schedule(f"replay of a graph of {GRAPH_NODES:,} kernels", 2, 20, 16, 12, _GRAPHED),
 }

@@ -26,6 +26,7 @@
 
 static int kernel_fields[] = {KERNEL_FIELDS}, memcpy_fields[] = {MEMCPY_FIELDS};
 static int memset_fields[] = {MEMSET_FIELDS}, api_fields[] = {API_FIELDS};
+static int graph_fields[] = {GRAPH_TRACE_FIELDS};
 static const struct {
     CUpti_ActivityKind kind;
     int *fields;
@@ -34,14 +35,15 @@ static const struct {
     {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, kernel_fields, COUNT(kernel_fields)},
     {CUPTI_ACTIVITY_KIND_MEMCPY, memcpy_fields, COUNT(memcpy_fields)},
     {CUPTI_ACTIVITY_KIND_MEMSET, memset_fields, COUNT(memset_fields)},
-    {CUPTI_ACTIVITY_KIND_RUNTIME, api_fields, COUNT(api_fields)}, /* last, as it is optional */
+    {CUPTI_ACTIVITY_KIND_RUNTIME, api_fields, COUNT(api_fields)},
+    {CUPTI_ACTIVITY_KIND_GRAPH_TRACE, graph_fields, COUNT(graph_fields)},
 };
 
 static void *library;
 static CUpti_SubscriberHandle subscriber; /* NULL with classic records */
 static __typeof__(&cuptiActivityGetNextRecord) next_record;
 static uint32_t version;
-static size_t enabled;
+static int enabled[COUNT(kinds)];
 static char error[128];
 static atomic_long kernels;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -129,18 +131,22 @@ static void keep_only_launch_calls(void) {
     }
 }
 
-const char *sink_start(int launches) {
+const char *sink_start(int launches, int graphs) {
     kernels = 0;
-    for (enabled = 0; enabled < COUNT(kinds) - !launches; enabled++) {
+    for (size_t i = 0; i < COUNT(kinds); i++) {
+        enabled[i] = kinds[i].kind == CUPTI_ACTIVITY_KIND_RUNTIME       ? launches
+                     : kinds[i].kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE ? graphs
+                                                                        : 1;
+        if (!enabled[i]) continue;
         CUpti_ActivityConfig config = {
             version < 130400 ? CUPTI_ACTIVITY_STRUCT_SIZE(CUpti_ActivityConfig, fieldSelection)
                              : CUpti_ActivityConfig_STRUCT_SIZE,
-            {sizeof config.fieldSelection, kinds[enabled].count, kinds[enabled].fields},
+            {sizeof config.fieldSelection, kinds[i].count, kinds[i].fields},
         };
         if (subscriber)
-            CHECK(cuptiActivityEnable_v2, subscriber, kinds[enabled].kind, &config);
+            CHECK(cuptiActivityEnable_v2, subscriber, kinds[i].kind, &config);
         else
-            CHECK(cuptiActivityEnable, kinds[enabled].kind);
+            CHECK(cuptiActivityEnable, kinds[i].kind);
     }
     if (launches) keep_only_launch_calls();
     return NULL;
@@ -148,11 +154,12 @@ const char *sink_start(int launches) {
 
 const char *sink_stop(long *counted) {
     CHECK(cuptiActivityFlushAll, 0);
-    while (enabled--) {
+    for (size_t i = 0; i < COUNT(kinds); i++) {
+        if (!enabled[i]) continue;
         if (subscriber)
-            CHECK(cuptiActivityDisable_v2, subscriber, kinds[enabled].kind, NULL);
+            CHECK(cuptiActivityDisable_v2, subscriber, kinds[i].kind, NULL);
         else
-            CHECK(cuptiActivityDisable, kinds[enabled].kind);
+            CHECK(cuptiActivityDisable, kinds[i].kind);
     }
     CHECK(cuptiActivityFlushAll, CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
     *counted = kernels;

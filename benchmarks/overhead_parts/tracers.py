@@ -41,9 +41,9 @@ class Tracer:
 class Floor(Tracer):
     """The C sink."""
 
-    def __init__(self, sink: Path, v2: bool, launches: bool) -> None:
+    def __init__(self, sink: Path, v2: bool, extra: str) -> None:
         self._sink = ctypes.CDLL(str(sink))
-        self._v2, self._launches = v2, launches
+        self._v2, self._extra = v2, extra
         self._attached = False
         self._kernels = ctypes.c_long()
 
@@ -57,7 +57,7 @@ class Floor(Tracer):
         if not self._attached:
             self._call("sink_attach", str(library.load().path).encode(), self._v2)
             self._attached = True
-        self._call("sink_start", self._launches)
+        self._call("sink_start", self._extra == "launches", self._extra == "graphs")
 
     def stop(self) -> None:
         self._call("sink_stop", ctypes.byref(self._kernels))
@@ -195,8 +195,8 @@ def create(configuration: Configuration, sink: Path, folder: Path) -> Tracer:
         return Preset(name, records)
     if name in RESIDUALS:
         return Residual(detach=name == "detached")
-    if name in ("floor", "floor+launches"):
-        return Floor(sink, records == "v2", launches=name != "floor")
+    if name.startswith("floor"):
+        return Floor(sink, records == "v2", extra=name.partition("+")[2])
     if name == "watch":
         return AlwaysOn(records, folder)
     if name == "proton":
