@@ -45,7 +45,7 @@ def grids(subscriber, **options):
 def test_version_and_result_strings(gpu):
     assert cupti.version() == V2
     assert cupti.result_string(Result.ERROR_NOT_READY) == "CUPTI_ERROR_NOT_READY"
-    with pytest.raises(cm.CuptiError, match="cuptiGetResultString .*INVALID_PARAMETER"):
+    with pytest.raises(cm.CuptiError, match=r"cuptiGetResultString .*INVALID_PARAMETER"):
         cupti.result_string(12345)
 
 
@@ -53,7 +53,9 @@ def test_version_and_result_strings(gpu):
 def test_a_sole_subscriber_is_named_to_the_next(gpu):
     with Subscriber("first tool") as first:
         for shared in (False, True):
-            with pytest.raises(cm.CuptiError, match="MULTIPLE_SUBSCRIBERS.*first tool holds CUPTI"):
+            with pytest.raises(
+                cm.CuptiError, match=r"MULTIPLE_SUBSCRIBERS.*first tool holds CUPTI"
+            ):
                 Subscriber(shared=shared)
         assert repr(first) == "<Subscriber, subscribed>"
     assert gpu.subscribers == 0

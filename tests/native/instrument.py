@@ -30,10 +30,10 @@ setup(
 def instrument(folder, prefixes):
     for name in COPIED:
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    # The cache is keyed by content and flags, and holds the slow parse of the headers.
     (folder / "build").mkdir()
-    (ROOT / "build/cache").mkdir(parents=True, exist_ok=True)
-    (folder / "build/cache").symlink_to(ROOT / "build/cache")
+    for cache in ("build/cache", "build/standin"):  # Both are keyed by content and flags.
+        (ROOT / cache).mkdir(exist_ok=True)
+        (folder / cache).symlink_to(ROOT / cache)
     subprocess.run([sys.executable, "-c", BUILD, *prefixes], cwd=folder, check=True)
     shutil.copy(ROOT / "pyproject.toml", folder)
 

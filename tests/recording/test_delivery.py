@@ -41,10 +41,12 @@ def test_what_on_batch_raises_is_reported_once_and_stops_nothing(gpu):
         batches.append(batch)
         raise SystemExit("consumer")
 
-    with pytest.warns(cm.MonitorWarning, match="on_batch raised SystemExit") as caught:
-        with cm.Monitor(on_batch=consume, interval=0.002):
-            wait_until(lambda: len(batches) > 2)
-            gpu.launch()
+    with (
+        pytest.warns(cm.MonitorWarning, match="on_batch raised SystemExit") as caught,
+        cm.Monitor(on_batch=consume, interval=0.002),
+    ):
+        wait_until(lambda: len(batches) > 2)
+        gpu.launch()
     assert (len(caught), counts(*batches)) == (1, {"tiny": 1})
 
 
@@ -90,12 +92,15 @@ def test_stop_returns_the_rows_that_a_stuck_consumer_never_got(gpu):
 @isolated()
 def test_the_output_has_every_row_even_after_an_exception(gpu, tmp_path):
     error = RuntimeError("the program's own")
-    with pytest.raises(RuntimeError) as caught:
-        with cm.Monitor(output=tmp_path / "trace", interval=0.005) as monitor, cm.scope("job"):
-            gpu.launch("drained", 5)
-            monitor.drain()
-            gpu.spin(0.02)
-            raise error
+    with (
+        pytest.raises(RuntimeError) as caught,
+        cm.Monitor(output=tmp_path / "trace", interval=0.005) as monitor,
+        cm.scope("job"),
+    ):
+        gpu.launch("drained", 5)
+        monitor.drain()
+        gpu.spin(0.02)
+        raise error
     assert caught.value is error
     saved = cm.load(tmp_path / "trace")
     assert counts(saved) == {"drained": 5, "spin": 1}
@@ -120,11 +125,13 @@ def test_an_existing_output_is_replaced_only_when_asked(gpu, tmp_path):
 @isolated(V2)
 def test_when_writing_fails_the_rows_stay_in_memory(gpu, tmp_path):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with pytest.warns(cm.MonitorWarning, match="Writing the trace failed"):
-        with cm.Monitor(output=tmp_path / "trace", interval=0.005) as monitor:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
-            gpu.launch("first", 1000)
-            wait_until(lambda: monitor._total_health.notes)
-            gpu.launch("second")
+    with (
+        pytest.warns(cm.MonitorWarning, match="Writing the trace failed"),
+        cm.Monitor(output=tmp_path / "trace", interval=0.005) as monitor,
+    ):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+        gpu.launch("first", 1000)
+        wait_until(lambda: monitor._total_health.notes)
+        gpu.launch("second")
     assert counts(monitor.trace) == {"first": 1000, "second": 1}
     assert "writing the output failed" in str(monitor.trace.health)

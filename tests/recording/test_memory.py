@@ -48,21 +48,27 @@ def test_buffers_that_cupti_keeps_count_against_the_bound(gpu):
 
 @isolated()
 def test_a_full_monitor_does_not_starve_another(gpu):
-    with cm.Monitor("gpu") as roomy:
-        with pytest.warns(cm.MonitorWarning), cm.Monitor("gpu", max_memory=BOUND) as tight:
-            gpu.launch(count=20_000)
+    with (
+        cm.Monitor("gpu") as roomy,
+        pytest.warns(cm.MonitorWarning),
+        cm.Monitor("gpu", max_memory=BOUND) as tight,
+    ):
+        gpu.launch(count=20_000)
     assert len(roomy.trace.kernels) == 20_000
     assert 0 < tight.trace.health.dropped == 20_000 - len(tight.trace.kernels)
 
 
 @isolated(V2)
 def test_dropped_calls_are_no_loss_to_a_monitor_that_does_not_record_calls(gpu):
-    with pytest.warns(cm.MonitorWarning), cm.Monitor("gpu", max_memory=BOUND) as outer:
-        with cm.Monitor(max_memory=BOUND) as inner:
-            for _ in range(100):
-                gpu.hang()
-                inner.drain()
-            gpu.release()
+    with (
+        pytest.warns(cm.MonitorWarning),
+        cm.Monitor("gpu", max_memory=BOUND) as outer,
+        cm.Monitor(max_memory=BOUND) as inner,
+    ):
+        for _ in range(100):
+            gpu.hang()
+            inner.drain()
+        gpu.release()
     assert outer.trace.health.dropped == 100 - len(outer.trace.kernels)
 
 

@@ -79,9 +79,11 @@ def test_monitors_make_way_for_torch_profiler_and_go_on_after_it(gpu, tmp_path):
         profile(profiler, gpu, 2)
         gpu.launch("after")
     for monitor in monitors:
-        with pytest.warns(cm.MonitorWarning, match="that GPU work is missing"):
-            with pytest.raises(cm.UnavailableError, match=r"torch\.profiler took over"):
-                monitor.stop()
+        with (
+            pytest.warns(cm.MonitorWarning, match="that GPU work is missing"),
+            pytest.raises(cm.UnavailableError, match=r"torch\.profiler took over"),
+        ):
+            monitor.stop()
         assert launch_scopes(monitor.trace) == {"before": "step", "after": "step"}
         assert monitor.trace.health.unknown == 0
 
@@ -105,7 +107,7 @@ def test_an_unknown_tool_at_work_keeps_its_records(gpu):
     rival = Rival()
     rival.start()
     gpu.launch()
-    with pytest.raises(cm.UnavailableError, match="(?i)another tool is using CUPTI"):
+    with pytest.raises(cm.UnavailableError, match=r"(?i)another tool is using CUPTI"):
         cm.Monitor().start()
     assert rival.stop() == 1
 

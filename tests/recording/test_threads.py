@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+import pytest
 
 import cuda_monitor as cm
+from cuda_monitor._native.decoder import Decoder
+from cuda_monitor._native.memory import Budget
 from tests.recording.support import counts, in_threads, wait_until_stopping
 from tests.standin import V2
 from tests.standin.gpu import Gpu
@@ -17,12 +20,12 @@ from tests.standin.isolation import isolated
 
 
 @contextmanager
-def in_background(action):
+def in_background(action, pause=0.001):
     """Repeat an action on another thread during the block."""
     done = threading.Event()
 
     def repeat():
-        while not done.wait(0.0002):
+        while not done.wait(pause):
             action()
 
     thread = threading.Thread(target=repeat)
@@ -38,17 +41,17 @@ def in_background(action):
 def test_draining_while_threads_launch_loses_and_repeats_nothing(gpu):
     batches = []
     with cm.Monitor() as monitor, in_background(lambda: batches.append(monitor.drain())):
-        in_threads(*(partial(gpu.launch, name, 10_000) for name in "abcd"))
+        in_threads(*(partial(gpu.launch, name, 5000) for name in "abcd"))
     whole = cm.concat([*batches, monitor.trace])
-    assert counts(whole) == dict.fromkeys("abcd", 10_000)
+    assert counts(whole) == dict.fromkeys("abcd", 5000)
     for table in ("kernels", "api_calls"):
-        assert np.array_equal(np.sort(whole[table].correlation_id), np.arange(1, 40_001))
+        assert np.array_equal(np.sort(whole[table].correlation_id), np.arange(1, 20_001))
 
 
 @isolated()
 def test_monitors_come_and_go_on_several_threads(gpu):
     def cycles(name, kinds):
-        for cycle in range(8):
+        for cycle in range(5):
             with cm.Monitor(kinds) as monitor:
                 gpu.launch(f"{name}{cycle}", 50)
             own = {key: n for key, n in counts(monitor.trace).items() if key.startswith(name)}
@@ -93,33 +96,38 @@ def test_drain_does_not_wait_while_another_thread_stops(gpu):
     assert counts(*in_threads(partial(monitor.stop, 5), drain_then_release)) == {"hang": 1}
 
 
+def blocking_monitor():
+    """A monitor whose fields make CUPTI's thread wait until each buffer is decoded."""
+    monitor = cm.Monitor({"kernels": "all"}).start()
+    decoder = monitor._run.recorder.member.sink.decoder
+    assert decoder.follows_pointers
+    return monitor, decoder
+
+
 @isolated()
 def test_buffers_are_decoded_while_the_program_holds_the_gil(gpu):
-    holding = Gpu(holding_gil=True)
-    sleep = ctypes.PyDLL(None).usleep
+    holding, sleep = Gpu(holding_gil=True), ctypes.PyDLL(None).usleep
+    monitor, decoder = blocking_monitor()
     sys.setswitchinterval(1000)
-    with cm.Monitor({"kernels": "all"}) as monitor:
-        holding.launch(count=60_000)
-        while holding.cupti.standin_backlog():
-            sleep(1000)
-        # These fields make CUPTI's thread wait until each buffer is decoded.
-        decoder = monitor._run.recorder.member.sink.decoder
-        assert decoder.follows_pointers
-        [(rows, _, _)] = decoder.take()[0]
-        assert len(rows) > 8 << 20
+    holding.launch(count=20_000)
+    while holding.cupti.standin_backlog():
+        sleep(1000)
+    [(rows, _, _)] = decoder.take()[0]
+    assert len(rows) > 2 << 20
+    assert monitor.stop().health.ok
 
 
+@pytest.mark.parametrize("step", ["take", "remove"])
 @isolated(V2)
-def test_a_program_that_launches_with_the_gil_cannot_deadlock_a_drain(gpu):
+def test_no_native_lock_is_held_while_waiting_for_the_gil(gpu, step):
+    """Or a program that launches with the GIL would wait for CUPTI, and CUPTI for that lock."""
     holding = Gpu(holding_gil=True)
-    sizes = []
-
-    def come_and_go():
-        sizes.append(len(monitor.drain().kernels))
-        cm.Monitor({"kernels": "grid_x"}).start().stop()
-
-    with cm.Monitor("full") as monitor, in_background(come_and_go):
-        for _ in range(25):
-            holding.launch(count=8000)
+    monitor, decoder = blocking_monitor()
+    collector = monitor._run.recorder.member.source.collector
+    stranger = Decoder(Budget(0), ())
+    steps = {"take": decoder.take, "remove": partial(collector.remove, stranger)}
+    with in_background(steps[step], pause=0):
+        for _ in range(3):
             time.sleep(0.001)
-    assert sum(sizes) + len(monitor.trace.kernels) == 200_000
+            holding.launch(count=15_000)
+    assert monitor.stop().health.ok

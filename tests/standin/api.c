@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-enum { JOURNAL = 4096, FAULTS = 16 };
+enum { JOURNAL = 4096, FAULTS = 64 /* more than there are functions */ };
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 Client clients[CLIENTS];
@@ -182,7 +182,7 @@ static CUptiResult enable(Client *client, CUpti_ActivityKind kind, CUpti_Activit
 }
 
 static CUptiResult access_attribute(Client *client, uint32_t attribute, size_t size, void *value, bool set) {
-    if (attribute >= CUPTI_ACTIVITY_ATTR_COUNT || size > 8) return CUPTI_ERROR_INVALID_PARAMETER;
+    if (attribute >= ATTRIBUTES || size > 8) return CUPTI_ERROR_INVALID_PARAMETER;
     uint64_t *own = &client->attributes[attribute];
     DONE(set ? memcpy(own, value, size) : memcpy(value, own, size));
 }

@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { CLIENTS = 16, KINDS = 128, FIELDS = 64, CALLS = 2048, DEPTH = 16 };
+enum { CLIENTS = 16, KINDS = 128, FIELDS = 64, ATTRIBUTES = 64, CALLS = 2048, DEPTH = 16 };
 #define NEVER UINT64_MAX
 #define KIND(name) CUPTI_ACTIVITY_KIND_##name
 
@@ -33,7 +33,7 @@ typedef struct {
     void *request, *complete;
     bool enabled[KINDS], muted[2][CALLS];
     Layout layouts[KINDS];
-    uint64_t attributes[CUPTI_ACTIVITY_ATTR_COUNT];
+    uint64_t attributes[ATTRIBUTES];
     uint64_t external_ids[CUPTI_EXTERNAL_CORRELATION_KIND_SIZE][DEPTH];
     size_t external_depth[CUPTI_EXTERNAL_CORRELATION_KIND_SIZE];
     size_t dropped;
