@@ -99,21 +99,25 @@ def measure(name, fresh, buffers, rounds, bench_decode):
     words = array("I")
     for kind, size, fields in layouts:
         words.extend([kind, size, len(fields), *(word for f in fields for word in (*f, 0))])
-    # Each buffer has its own memory, so that the whole does not sit in the cache.
-    sources = [data + bytes(BUFFER_SLACK) for _ in range(buffers)]
+    # Warm: one buffer, and memory for its rows, both in the cache. Fresh: neither.
+    sources = [data + bytes(BUFFER_SLACK) for _ in range(buffers if fresh else 1)]
+    sources *= buffers // len(sources)
     views = [np.frombuffer(source, np.uint8, len(data)) for source in sources]
     sink = Sink(chosen, Budget(sys.maxsize))
-    target = np.ones((buffers, len(data)), np.uint8)
+    target = np.ones(len(data), np.uint8)
 
     def decode():
-        sink.decoder.take() if fresh else sink.decoder.rewind()
+        if fresh:
+            sink.decoder.take()
         began = time.perf_counter_ns()
         for source in sources:
+            if not fresh:
+                sink.decoder.rewind()
             sink.decoder.replay(source, words)
         return time.perf_counter_ns() - began
 
     def copy():
-        rows = np.empty_like(target) if fresh else target
+        rows = np.empty((buffers, len(data)), np.uint8) if fresh else [target] * buffers
         began = time.perf_counter_ns()
         for row, view in zip(rows, views, strict=True):
             np.copyto(row, view)
@@ -130,7 +134,8 @@ def measure(name, fresh, buffers, rounds, bench_decode):
         for contender in random.sample(contenders, len(contenders)):
             times[contender].append(contender() / (buffers * count))
     decoded = sink.take(StringsBuilder())
-    assert sum(map(len, decoded.arrays.values())) == buffers * count and decoded.health.ok
+    assert sum(map(len, decoded.arrays.values())) == count * (buffers if fresh else 1)
+    assert decoded.health.ok
 
     def quartiles(above, below):
         return statistics.quantiles(np.divide(times[above], times[below]).tolist())

@@ -3,11 +3,9 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cuda_monitor._native.memory cimport Block, Budget
 from cuda_monitor._native.plan cimport MAX_KINDS, Column, Plan, Step
+from cuda_monitor._native.runs cimport CACHE_SIZE, Cached
 from cuda_monitor._native.strings cimport StringTable
 from cuda_monitor._native.system cimport pthread_mutex_t
-
-cdef enum:
-    POINTER_CACHE_BITS = 10
 
 cdef enum Channel:
     ACTIVITY  # Buffers that CUPTI filled.
@@ -40,11 +38,6 @@ cdef struct Program:
     Plan plans[MAX_KINDS]
 
 
-cdef struct CachedPointer:
-    uint64_t pointer
-    uint32_t id
-
-
 @cython.final
 cdef class Decoder:
     cdef readonly Budget budget
@@ -56,7 +49,7 @@ cdef class Decoder:
     cdef Wanted wanted[MAX_KINDS]
     cdef Program programs[2]
     cdef StringTable strings
-    cdef CachedPointer cache[1 << POINTER_CACHE_BITS]
+    cdef Cached cache[CACHE_SIZE]
     cdef size_t dropped
     cdef size_t unknown
     cdef list keep_alive
@@ -70,6 +63,12 @@ cdef class Decoder:
     cdef bint prepare(self, Channel channel, const uint32_t* layout, size_t words) noexcept nogil
     cdef const uint8_t* decode_run(
         self, const Plan* plan, const Wanted* wanted, const uint8_t* record, const uint8_t* last
+    ) noexcept nogil
+    cdef const uint8_t* copy_plainly(
+        self, const Plan* plan, Table* table, const uint8_t* record, const uint8_t* last
+    ) noexcept nogil
+    cdef void decode_record(
+        self, const Plan* plan, const Wanted* wanted, const uint8_t* record
     ) noexcept nogil
     cdef bint run_step(
         self, const Step* step, const Wanted* wanted, const uint8_t* record, uint8_t* row

@@ -19,10 +19,10 @@ from cuda_monitor._native.plan cimport (
     WORDS,
     FieldLayout,
     KindLayout,
-    Move,
     plan_clear,
     plan_compile,
 )
+from cuda_monitor._native.runs cimport Cursor, Move, Run, cache_entry, copy_run
 from cuda_monitor._native.strings cimport intern, strings_take
 from cuda_monitor._native.system cimport (
     load32,
@@ -41,10 +41,6 @@ from cuda_monitor._native.plan import READS
 BUFFER_SLACK = SLACK
 
 cdef uint32_t LARGEST_STRIDE = 1 << 20
-
-
-cdef inline size_t cache_slot(uint64_t pointer) noexcept nogil:
-    return (pointer * 0x9E3779B97F4A7C15ULL) >> (64 - POINTER_CACHE_BITS)
 
 
 cdef void* allocate(size_t count, size_t size) except NULL:
@@ -268,59 +264,60 @@ cdef class Decoder:
     cdef const uint8_t* decode_run(
         self, const Plan* plan, const Wanted* wanted, const uint8_t* record, const uint8_t* last
     ) noexcept nogil:
-        """Decode records while they are of one kind, and return where that ends. The hot loop."""
-        cdef Table* table = wanted.table
-        cdef const Move* moves_end = plan.moves + plan.move_count
-        cdef const Step* steps_end = plan.steps + plan.step_count
-        cdef const Move* first_move = plan.moves
-        cdef const Step* first_step = plan.steps
-        cdef const Move* move
-        cdef const Step* step
-        cdef CachedPointer* cached
-        cdef size_t stride = plan.stride, row_size = table.row_size, used = table.block.used
+        """Decode records while they are of one kind, and return where that ends."""
         cdef uint32_t kind = load32(record)
-        cdef uint64_t pointer
-        cdef uint8_t* row
-        cdef int64_t start, last_start = table.last_start
-        cdef bint tidy = table.tidy, gated = plan.gate_source >= 0
-        while record <= last and load32(record) == kind:
-            if gated and not is_wanted_call(wanted, load32(record + plan.gate_source)):
-                record += stride
-                continue
-            if used + row_size > table.block.reserved:
-                table.block.used = used
-                if not block_extend(&table.block, self.budget, row_size):
-                    self.dropped += 1
-                    record += stride
-                    continue
-            row = table.block.data + used
-            move = first_move
-            while move != moves_end:
-                move16(row + move.target, record + move.source, move.mask)
-                move += 1
-            step = first_step
-            while step != steps_end:
-                if step.read == STRING:
-                    pointer = load64(record + step.source)
-                    cached = &self.cache[cache_slot(pointer)]
-                    if cached.pointer == pointer:
-                        store32(row + step.target, cached.id)
-                        step += 1
-                        continue
-                if not self.run_step(step, wanted, record, row):
-                    break
-                step += 1
-            if step == steps_end:
-                used += row_size
-                if tidy:
-                    start = <int64_t>load64(row)
-                    tidy = (start >= last_start) & (start > 0) & (<int64_t>load64(row + 8) >= start)
-                    last_start = start
-            record += stride
-        table.block.used = used
-        table.tidy = tidy
-        table.last_start = last_start
-        return record
+        cdef bint is_plain = plan.gate_source < 0 and (
+            plan.step_count == 0 or (plan.step_count == 1 and plan.steps[0].read == STRING)
+        )
+        while True:
+            if plan.gate_source < 0 or is_wanted_call(wanted, load32(record + plan.gate_source)):
+                self.decode_record(plan, wanted, record)
+            record += plan.stride
+            if is_plain and record <= last and load32(record) == kind:
+                record = self.copy_plainly(plan, wanted.table, record, last)
+            if record > last or load32(record) != kind:
+                return record
+
+    cdef const uint8_t* copy_plainly(
+        self, const Plan* plan, Table* table, const uint8_t* record, const uint8_t* last
+    ) noexcept nogil:
+        """Take the hot loop as far as it goes: it needs room, and strings that are cached."""
+        cdef Block* block = &table.block
+        cdef Run run = Run(plan.moves, plan.stride, table.row_size, NULL, 0, 0)
+        cdef Cursor cursor = Cursor(record, block.data + block.used, table.last_start, table.tidy)
+        cdef size_t room = (block.reserved - block.used) // table.row_size
+        if plan.step_count:
+            run.cache = self.cache
+            run.string_source, run.string_target = plan.steps[0].source, plan.steps[0].target
+        copy_run(plan.move_count, run, &cursor, min(room, <size_t>(last - record) // run.stride + 1))
+        block.used = cursor.row - block.data
+        table.last_start, table.tidy = cursor.last_start, cursor.tidy
+        return cursor.record
+
+    cdef void decode_record(
+        self, const Plan* plan, const Wanted* wanted, const uint8_t* record
+    ) noexcept nogil:
+        cdef Table* table = wanted.table
+        cdef const Move* move = plan.moves
+        cdef const Move* moves_end = move + plan.move_count
+        cdef int64_t start
+        cdef size_t i
+        if table.block.used + table.row_size > table.block.reserved:
+            if not block_extend(&table.block, self.budget, table.row_size):
+                self.dropped += 1
+                return
+        cdef uint8_t* row = table.block.data + table.block.used
+        while move != moves_end:
+            move16(row + move.target, record + move.source, move.mask)
+            move += 1
+        for i in range(plan.step_count):
+            if not self.run_step(&plan.steps[i], wanted, record, row):
+                return
+        table.block.used += table.row_size
+        if table.tidy:
+            start = <int64_t>load64(row)
+            table.tidy = 0 < start and table.last_start <= start <= <int64_t>load64(row + 8)
+            table.last_start = start
 
     cdef bint run_step(
         self, const Step* step, const Wanted* wanted, const uint8_t* record, uint8_t* row
@@ -332,7 +329,7 @@ cdef class Decoder:
         cdef size_t size = column.size, i
         cdef uint32_t number
         cdef uint64_t pointer
-        cdef CachedPointer* cached
+        cdef Cached* cached
         cdef int64_t string_id
         cdef uint8_t fill
         cdef const char* text = NULL
@@ -345,13 +342,13 @@ cdef class Decoder:
             if text == NULL and step.read != CALL_NAME:
                 pointer = load64(source)
                 text = <const char*>self.follow(pointer, 0)
-            cached = &self.cache[cache_slot(pointer)]
+            cached = cache_entry(self.cache, pointer)
             if cached.pointer != pointer:
                 string_id = intern(&self.strings, self.budget, text)
                 if string_id < 0:
                     self.dropped += 1
                     return False
-                cached[0] = CachedPointer(pointer, string_id)
+                cached[0] = Cached(pointer, string_id)
             store32(target, cached.id)
         elif step.read == LOW_HALF or step.read == HIGH_HALF:
             target[0] = source[0] & 15 if step.read == LOW_HALF else source[0] >> 4

@@ -4,9 +4,10 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdlib cimport free, realloc
 
-from cuda_monitor._native.system cimport atomic_add, atomic_get, prefault
+from cuda_monitor._native.system cimport atomic_add, atomic_get, prefault, prefer_huge_pages
 
 cdef size_t LARGEST_STEP = 256 << 10
+cdef size_t HUGE_BLOCK = 8 << 20
 
 
 @cython.final
@@ -64,6 +65,9 @@ cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil:
             return False
         block.data = data
         block.capacity = capacity
+        # Huge pages fault in far faster, but round the block up: only where the bound is roomy.
+        if capacity >= HUGE_BLOCK and budget.limit >= 32 * HUGE_BLOCK:
+            prefer_huge_pages(data)
     if step == LARGEST_STEP:
         prefault(block.data + block.reserved, step)
     block.reserved += step

@@ -1,4 +1,6 @@
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport uint32_t
+
+from cuda_monitor._native.runs cimport Move
 
 cdef enum:
     MAX_KINDS = 128
@@ -31,12 +33,6 @@ cdef struct Column:
 
 
 # How to get it from one layout.
-cdef struct Move:
-    uint8_t mask[16]
-    uint32_t source
-    uint32_t target
-
-
 cdef struct Step:
     const Column* column
     Read read

@@ -26,9 +26,10 @@ def write(
     tables: Tables, kind: str, file: BufferedIOBase, progress: Callable[[int, int], object]
 ) -> None:
     """Write the table `kind` as UTF-8, with a header and with all text in quotes."""
-    import pyarrow.csv
+    from cuda_monitor.formats import arrow  # First, for its message if pyarrow does not import.
 
-    from cuda_monitor.formats import arrow
+    # isort: split
+    import pyarrow.csv
 
     table = table_name(tables, kind)
     rows = tables[table]
