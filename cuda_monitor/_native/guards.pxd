@@ -8,6 +8,7 @@ cdef enum:
 
 cdef struct Guards:
     CUpti_SubscriberHandle subscriber
+    bint in_use
     bint is_v2
     uint8_t launches[DRIVER_CALLS]  # KERNEL_LAUNCH, GRAPH_LAUNCH or 0, by driver call.
     size_t noting_names

@@ -57,14 +57,20 @@ pthread_mutex_init(&lock, NULL)
 
 
 cdef void guards_clear(Guards* guards) noexcept nogil:
+    """A callback that began before unsubscribing may still be running: leave it what it reads."""
     global users, has_noted
+    atomic_set(&guards.noting_names, False)
+    atomic_set(&guards.guarding_graphs, False)
+    atomic_set(&guards.met_old_graph, False)
     pthread_mutex_lock(&lock)
-    users -= guards.subscriber != NULL
+    users -= guards.in_use
+    guards.in_use = False
     if has_noted and not users:
         memset(recent, 0, sizeof(recent))  # Correlation ids start again if CUPTI is finalized.
         has_noted = False
     free(guards.new_graphs)
-    memset(guards, 0, sizeof(Guards))
+    guards.new_graphs = NULL
+    guards.new_graph_count = 0
     pthread_mutex_unlock(&lock)
 
 
@@ -72,7 +78,9 @@ cdef void guards_configure(
     Guards* guards, size_t subscriber, bint is_v2, kernel_launches, graph_launches
 ) except *:
     global users
+    guards_clear(guards)
     users += 1
+    guards.in_use = True
     guards.subscriber = <abi.CUpti_SubscriberHandle>subscriber
     guards.is_v2 = is_v2
     for calls, launch in ((kernel_launches, KERNEL_LAUNCH), (graph_launches, GRAPH_LAUNCH)):
@@ -117,8 +125,8 @@ cdef void note_name(uint32_t correlation_id, const char* name) noexcept nogil:
     pthread_mutex_lock(&lock)
     has_noted = True
     cdef size_t copy = lasting_copy(name)
-    pthread_mutex_unlock(&lock)
     atomic_set(&recent[correlation_id % RECENT_CALLS], <size_t>correlation_id << 32 | copy)
+    pthread_mutex_unlock(&lock)
 
 
 cdef size_t lasting_copy(const char* name) noexcept nogil:
