@@ -25,7 +25,7 @@ def test_a_kernel_launched_after_an_unload_has_its_own_name(gpu, kinds):
 
 
 @isolated(V2_WITH_STALE_NAMES, CLASSIC)
-def test_names_are_noted_after_an_unload_between_monitors_and_while_others_come_and_go(gpu):
+def test_names_are_noted_between_monitors_and_on_many_threads(gpu):
     def launch(prefix):
         for number in range(300):
             gpu.launch(f"{prefix}{number % 100}", recorded_as="old")

@@ -80,7 +80,8 @@ def run_in_child(test, environment, arguments):
 
 
 def child_main(sender, module, code, helpers, environment, arguments):
-    faulthandler.enable()
+    if not os.environ.get("CUDA_MONITOR_SANITIZE"):  # A sanitizer's own report says more.
+        faulthandler.enable()
     faulthandler.dump_traceback_later(TIME_LIMIT, exit=True)
     os.environ.update(environment)
     try:
