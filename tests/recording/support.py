@@ -4,6 +4,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from cuda_monitor.recording import pump
+
+
+def flush_only_on_request():
+    """For a test, in its own process, that needs records to stay together in a buffer."""
+    pump._PERIOD = pump._LONGEST_PERIOD = 1000
+
 
 def names(trace, table="kernels"):
     return trace.names(trace[table]).tolist()

@@ -9,7 +9,13 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import Result, Subscriber
-from tests.recording.support import counts, names, wait_until, wait_until_stopping
+from tests.recording.support import (
+    counts,
+    flush_only_on_request,
+    names,
+    wait_until,
+    wait_until_stopping,
+)
 from tests.standin import V2
 from tests.standin.isolation import isolated, run_script
 
@@ -56,6 +62,7 @@ def test_a_sticky_cuda_error_ends_the_wait(gpu):
 
 @isolated()
 def test_when_cupti_fails_at_the_end_the_rest_is_kept_and_the_loss_reported(gpu):
+    flush_only_on_request()
     monitor = cm.Monitor("gpu").start()
     gpu.launch("kept")
     cm.cupti.flush()

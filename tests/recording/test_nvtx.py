@@ -9,7 +9,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.tables import schema
-from tests.recording.support import in_threads, launch_scopes, names
+from tests.recording.support import flush_only_on_request, in_threads, launch_scopes, names
 from tests.standin import V2
 from tests.standin.isolation import isolated
 
@@ -48,6 +48,7 @@ def test_a_range_spans_batches_and_is_in_one_of_them(gpu):
 
 @isolated(V2)
 def test_an_end_may_arrive_before_its_start(gpu):
+    flush_only_on_request()
     with cm.Monitor() as monitor:
         number = gpu.range_start("held back")
         gpu.hang()

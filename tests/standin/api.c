@@ -46,21 +46,23 @@ const char *standin_next_call(void) {
 size_t standin_subscribers(void) {
     LOCKED;
     size_t count = 0;
-    EACH_CLIENT(client) count += client->subscribed;
+    EACH_CLIENT (client) count += client->subscribed;
     return count;
 }
 
 /* Hook: whether any client has this kind enabled. */
 bool standin_is_enabled(uint32_t kind) {
     LOCKED;
-    EACH_CLIENT(client) if (client->enabled[kind]) return true;
+    EACH_CLIENT (client)
+        if (client->enabled[kind]) return true;
     return false;
 }
 
 /* Hook: an attribute of the first subscriber that has set it, or of the classic client. */
 uint64_t standin_attribute(uint32_t attribute) {
     LOCKED;
-    EACH_CLIENT(client) if (client->attributes[attribute]) return client->attributes[attribute];
+    EACH_CLIENT (client)
+        if (client->attributes[attribute]) return client->attributes[attribute];
     return 0;
 }
 
@@ -103,18 +105,16 @@ static void forget(Client *client) {
 
 CUptiResult cuptiFinalize(void) {
     ENTER;
-    EACH_CLIENT(client) forget(client);
+    EACH_CLIENT (client) forget(client);
     DONE(classic_was_used = false);
 }
 
 /* Subscriptions and callbacks */
 
-static CUptiResult subscribe(
-    CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, void *userdata,
-    const CUpti_SubscriberParams *params
-) {
+static CUptiResult subscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback,
+                             void *userdata, const CUpti_SubscriberParams *params) {
     bool shared = params && params->allowMultipleSubscribers;
-    EACH_CLIENT(other) {
+    EACH_CLIENT (other) {
         if (!other->subscribed || (shared && other->shared)) continue;
         if (params && params->oldSubscriberName)
             snprintf(params->oldSubscriberName, params->oldSubscriberSize, "%s", other->name);
@@ -131,15 +131,14 @@ static CUptiResult subscribe(
     DONE(*handle = (CUpti_SubscriberHandle)client);
 }
 
-CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, void *userdata) {
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback,
+                           void *userdata) {
     ENTER;
     return subscribe(handle, callback, userdata, NULL);
 }
 
-CUptiResult cuptiSubscribe_v2(
-    CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, void *userdata,
-    CUpti_SubscriberParams *params
-) {
+CUptiResult cuptiSubscribe_v2(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback,
+                              void *userdata, CUpti_SubscriberParams *params) {
     ENTER_SINCE(130000);
     return subscribe(handle, callback, userdata, params);
 }
@@ -149,15 +148,16 @@ CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle subscriber) {
     DONE(forget(client));
 }
 
-CUptiResult cuptiEnableCallback(
-    uint32_t enable, CUpti_SubscriberHandle subscriber, CUpti_CallbackDomain domain, CUpti_CallbackId id
-) {
+CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle subscriber,
+                                CUpti_CallbackDomain domain, CUpti_CallbackId id) {
     ENTER_AS(subscriber, 0);
-    if (!domain || domain >= CUPTI_CB_DOMAIN_SIZE || id >= CALLS) return CUPTI_ERROR_INVALID_PARAMETER;
+    if (!domain || domain >= CUPTI_CB_DOMAIN_SIZE || id >= CALLS)
+        return CUPTI_ERROR_INVALID_PARAMETER;
     DONE(client->callbacks[domain][id] = enable);
 }
 
-CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle subscriber, CUpti_CallbackDomain domain) {
+CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle subscriber,
+                              CUpti_CallbackDomain domain) {
     ENTER_AS(subscriber, 0);
     if (!domain || domain >= CUPTI_CB_DOMAIN_SIZE) return CUPTI_ERROR_INVALID_PARAMETER;
     DONE(memset(client->callbacks[domain], enable != 0, CALLS));
@@ -165,7 +165,8 @@ CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle subscriber
 
 /* What the two activity APIs share */
 
-static CUptiResult enable(Client *client, CUpti_ActivityKind kind, CUpti_ActivityConfig *config, bool dump) {
+static CUptiResult enable(Client *client, CUpti_ActivityKind kind, CUpti_ActivityConfig *config,
+                          bool dump) {
     if (kind == KIND(NVLINK) || kind == KIND(PCIE)) return CUPTI_ERROR_NOT_SUPPORTED;
     if (client == CLASSIC) {
         if (!classic_size(kind)) return CUPTI_ERROR_NOT_COMPATIBLE;
@@ -181,13 +182,15 @@ static CUptiResult enable(Client *client, CUpti_ActivityKind kind, CUpti_Activit
     DONE(client->enabled[kind] = true);
 }
 
-static CUptiResult access_attribute(Client *client, uint32_t attribute, size_t size, void *value, bool set) {
+static CUptiResult access_attribute(Client *client, uint32_t attribute, size_t size, void *value,
+                                    bool set) {
     if (attribute >= ATTRIBUTES || size > 8) return CUPTI_ERROR_INVALID_PARAMETER;
     uint64_t *own = &client->attributes[attribute];
     DONE(set ? memcpy(own, value, size) : memcpy(value, own, size));
 }
 
-static CUptiResult filter(Client *client, CUpti_ActivityKind kind, CUpti_CallbackId id, bool record) {
+static CUptiResult filter(Client *client, CUpti_ActivityKind kind, CUpti_CallbackId id,
+                          bool record) {
     if (id >= CALLS) return CUPTI_ERROR_INVALID_PARAMETER;
     if (!client->enabled[kind]) return CUPTI_ERROR_INVALID_OPERATION;
     DONE(client->muted[kind == KIND(RUNTIME)][id] = !record);
@@ -203,94 +206,94 @@ CUptiResult cuptiActivityFlushAll(uint32_t flag) {
     DONE(flush(flag & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
 }
 
-CUptiResult cuptiActivityGetEnabledKinds(
-    CUpti_SubscriberHandle subscriber, CUpti_ActivityKind *kinds, uint32_t *size, uint32_t *count
-) {
+CUptiResult cuptiActivityGetEnabledKinds(CUpti_SubscriberHandle subscriber,
+                                         CUpti_ActivityKind *kinds, uint32_t *size,
+                                         uint32_t *count) {
     ENTER_SINCE(130200);
     *count = 0;
-    EACH_CLIENT(client) for (size_t kind = 0; kind < KINDS; kind++) *count += client->enabled[kind];
+    EACH_CLIENT (client)
+        for (size_t kind = 0; kind < KINDS; kind++) *count += client->enabled[kind];
     return CUPTI_SUCCESS;
 }
 
 /* The v2 activity API */
 
-CUptiResult cuptiActivityEnable_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_ActivityKind kind, CUpti_ActivityConfig *config
-) {
+CUptiResult cuptiActivityEnable_v2(CUpti_SubscriberHandle subscriber, CUpti_ActivityKind kind,
+                                   CUpti_ActivityConfig *config) {
     ENTER_V2(subscriber);
     return enable(client, kind, config, false);
 }
 
-CUptiResult cuptiActivityEnableAndDump_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_ActivityKind kind, CUpti_ActivityConfig *config
-) {
+CUptiResult cuptiActivityEnableAndDump_v2(CUpti_SubscriberHandle subscriber,
+                                          CUpti_ActivityKind kind, CUpti_ActivityConfig *config) {
     ENTER_V2(subscriber);
     return enable(client, kind, config, true);
 }
 
-CUptiResult cuptiActivityDisable_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_ActivityKind kind, CUpti_ActivityConfig *config
-) {
+CUptiResult cuptiActivityDisable_v2(CUpti_SubscriberHandle subscriber, CUpti_ActivityKind kind,
+                                    CUpti_ActivityConfig *config) {
     ENTER_V2(subscriber);
     DONE(client->enabled[kind] = false);
 }
 
-CUptiResult cuptiActivityGetAttribute_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_ActivityAttribute attribute, size_t *size, void *value
-) {
+CUptiResult cuptiActivityGetAttribute_v2(CUpti_SubscriberHandle subscriber,
+                                         CUpti_ActivityAttribute attribute, size_t *size,
+                                         void *value) {
     ENTER_V2(subscriber);
     return access_attribute(client, attribute, *size, value, false);
 }
 
-CUptiResult cuptiActivitySetAttribute_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_ActivityAttribute attribute, size_t *size, void *value
-) {
+CUptiResult cuptiActivitySetAttribute_v2(CUpti_SubscriberHandle subscriber,
+                                         CUpti_ActivityAttribute attribute, size_t *size,
+                                         void *value) {
     ENTER_V2(subscriber);
     return access_attribute(client, attribute, *size, value, true);
 }
 
-CUptiResult cuptiActivityRegisterCallbacks_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_BuffersCallbackRequestFunc_v2 request,
-    CUpti_BuffersCallbackCompleteFunc_v2 complete
-) {
+CUptiResult cuptiActivityRegisterCallbacks_v2(CUpti_SubscriberHandle subscriber,
+                                              CUpti_BuffersCallbackRequestFunc_v2 request,
+                                              CUpti_BuffersCallbackCompleteFunc_v2 complete) {
     ENTER_V2(subscriber);
     DONE((client->request = request, client->complete = complete));
 }
 
-CUptiResult cuptiActivityGetNumDroppedRecords_v2(
-    CUpti_SubscriberHandle subscriber, CUcontext context, uint32_t stream, size_t *dropped
-) {
+CUptiResult cuptiActivityGetNumDroppedRecords_v2(CUpti_SubscriberHandle subscriber,
+                                                 CUcontext context, uint32_t stream,
+                                                 size_t *dropped) {
     ENTER_V2(subscriber);
     return take_dropped(client, dropped);
 }
 
-CUptiResult cuptiActivityEnableRuntimeApi_v2(CUpti_SubscriberHandle subscriber, CUpti_CallbackId id, uint8_t on) {
+CUptiResult cuptiActivityEnableRuntimeApi_v2(CUpti_SubscriberHandle subscriber, CUpti_CallbackId id,
+                                             uint8_t on) {
     ENTER_V2(subscriber);
     return filter(client, KIND(RUNTIME), id, on);
 }
 
-CUptiResult cuptiActivityEnableDriverApi_v2(CUpti_SubscriberHandle subscriber, CUpti_CallbackId id, uint8_t on) {
+CUptiResult cuptiActivityEnableDriverApi_v2(CUpti_SubscriberHandle subscriber, CUpti_CallbackId id,
+                                            uint8_t on) {
     ENTER_V2(subscriber);
     return filter(client, KIND(DRIVER), id, on);
 }
 
 CUptiResult cuptiGetTimestamp_v2(CUpti_SubscriberHandle subscriber, uint64_t *time) {
     ENTER_V2(subscriber);
-    uint64_t (*clock)(void) = (uint64_t(*)(void))client->attributes[CUPTI_ACTIVITY_ATTR_TIMESTAMP_CALLBACK];
+    uint64_t (*clock)(void) =
+        (uint64_t(*)(void))client->attributes[CUPTI_ACTIVITY_ATTR_TIMESTAMP_CALLBACK];
     DONE(*time = clock ? clock() : now());
 }
 
-CUptiResult cuptiActivityPushExternalCorrelationId_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_ExternalCorrelationKind kind, uint64_t id
-) {
+CUptiResult cuptiActivityPushExternalCorrelationId_v2(CUpti_SubscriberHandle subscriber,
+                                                      CUpti_ExternalCorrelationKind kind,
+                                                      uint64_t id) {
     ENTER_V2(subscriber);
     if (client->external_depth[kind] == DEPTH) return CUPTI_ERROR_MAX_LIMIT_REACHED;
     DONE(client->external_ids[kind][client->external_depth[kind]++] = id);
 }
 
-CUptiResult cuptiActivityPopExternalCorrelationId_v2(
-    CUpti_SubscriberHandle subscriber, CUpti_ExternalCorrelationKind kind, uint64_t *id
-) {
+CUptiResult cuptiActivityPopExternalCorrelationId_v2(CUpti_SubscriberHandle subscriber,
+                                                     CUpti_ExternalCorrelationKind kind,
+                                                     uint64_t *id) {
     ENTER_V2(subscriber);
     if (!client->external_depth[kind]) return CUPTI_ERROR_QUEUE_EMPTY;
     DONE(*id = client->external_ids[kind][--client->external_depth[kind]]);
@@ -304,32 +307,40 @@ CUptiResult cuptiActivityPopExternalCorrelationId_v2(
         return result;                         \
     }
 #define CLASSIC_SWITCH(name, type, attribute) \
-    CLASSIC_CALL(name, (type value), access_attribute(CLASSIC, attribute, sizeof value, &value, true))
+    CLASSIC_CALL(name, (type value),          \
+                 access_attribute(CLASSIC, attribute, sizeof value, &value, true))
 
 CLASSIC_CALL(cuptiActivityEnable, (CUpti_ActivityKind kind), enable(CLASSIC, kind, NULL, false))
-CLASSIC_CALL(cuptiActivityEnableAndDump, (CUpti_ActivityKind kind), enable(CLASSIC, kind, NULL, true))
-CLASSIC_CALL(cuptiActivityEnableRuntimeApi, (CUpti_CallbackId id, uint8_t on), filter(CLASSIC, KIND(RUNTIME), id, on))
-CLASSIC_CALL(cuptiActivityEnableDriverApi, (CUpti_CallbackId id, uint8_t on), filter(CLASSIC, KIND(DRIVER), id, on))
-CLASSIC_CALL(cuptiActivityGetNumDroppedRecords, (CUcontext context, uint32_t stream, size_t *dropped),
-             take_dropped(CLASSIC, dropped))
-CLASSIC_CALL(cuptiActivityGetAttribute, (CUpti_ActivityAttribute attribute, size_t *size, void *value),
+CLASSIC_CALL(cuptiActivityEnableAndDump, (CUpti_ActivityKind kind),
+             enable(CLASSIC, kind, NULL, true))
+CLASSIC_CALL(cuptiActivityEnableRuntimeApi, (CUpti_CallbackId id, uint8_t on),
+             filter(CLASSIC, KIND(RUNTIME), id, on))
+CLASSIC_CALL(cuptiActivityEnableDriverApi, (CUpti_CallbackId id, uint8_t on),
+             filter(CLASSIC, KIND(DRIVER), id, on))
+CLASSIC_CALL(cuptiActivityGetNumDroppedRecords,
+             (CUcontext context, uint32_t stream, size_t *dropped), take_dropped(CLASSIC, dropped))
+CLASSIC_CALL(cuptiActivityGetAttribute,
+             (CUpti_ActivityAttribute attribute, size_t *size, void *value),
              access_attribute(CLASSIC, attribute, *size, value, false))
-CLASSIC_CALL(cuptiActivitySetAttribute, (CUpti_ActivityAttribute attribute, size_t *size, void *value),
+CLASSIC_CALL(cuptiActivitySetAttribute,
+             (CUpti_ActivityAttribute attribute, size_t *size, void *value),
              access_attribute(CLASSIC, attribute, *size, value, true))
-CLASSIC_CALL(cuptiGetThreadIdType, (CUpti_ActivityThreadIdType *type),
-             access_attribute(CLASSIC, CUPTI_ACTIVITY_ATTR_THREAD_ID_TYPE, sizeof *type, type, false))
+CLASSIC_CALL(cuptiGetThreadIdType, (CUpti_ActivityThreadIdType * type),
+             access_attribute(CLASSIC, CUPTI_ACTIVITY_ATTR_THREAD_ID_TYPE, sizeof *type, type,
+                              false))
 CLASSIC_SWITCH(cuptiSetThreadIdType, CUpti_ActivityThreadIdType, CUPTI_ACTIVITY_ATTR_THREAD_ID_TYPE)
-CLASSIC_SWITCH(cuptiActivityEnableLatencyTimestamps, uint8_t, CUPTI_ACTIVITY_ATTR_ENABLE_KERNEL_LATENCY_TIMESTAMPS)
-CLASSIC_SWITCH(cuptiActivityEnableLaunchAttributes, uint8_t, CUPTI_ACTIVITY_ATTR_ENABLE_KERNEL_LAUNCH_ATTRIBUTES)
+CLASSIC_SWITCH(cuptiActivityEnableLatencyTimestamps, uint8_t,
+               CUPTI_ACTIVITY_ATTR_ENABLE_KERNEL_LATENCY_TIMESTAMPS)
+CLASSIC_SWITCH(cuptiActivityEnableLaunchAttributes, uint8_t,
+               CUPTI_ACTIVITY_ATTR_ENABLE_KERNEL_LAUNCH_ATTRIBUTES)
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
     ENTER;
     DONE(CLASSIC->enabled[kind] = false);
 }
 
-CUptiResult cuptiActivityRegisterCallbacks(
-    CUpti_BuffersCallbackRequestFunc request, CUpti_BuffersCallbackCompleteFunc complete
-) {
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
+                                           CUpti_BuffersCallbackCompleteFunc complete) {
     ENTER;
     DONE((CLASSIC->request = request, CLASSIC->complete = complete));
 }

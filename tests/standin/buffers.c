@@ -1,4 +1,5 @@
-/* Buffers: asked for, filled, closed and delivered. The caller holds the lock, but for the hooks. */
+/* Buffers: asked for, filled, closed and delivered. The caller holds the lock, but for the hooks.
+ */
 #include "standin.h"
 
 #include <signal.h>
@@ -30,8 +31,8 @@ static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 static void hand_back(Buffer *buffer) {
     Client *client = buffer->client;
     if (client == CLASSIC) {
-        ((CUpti_BuffersCallbackCompleteFunc)client->complete)(
-            NULL, 0, buffer->data, buffer->size, buffer->used);
+        ((CUpti_BuffersCallbackCompleteFunc)client->complete)(NULL, 0, buffer->data, buffer->size,
+                                                              buffer->used);
         return;
     }
     CUpti_ActivityRecordLayout layouts[KINDS], *by_kind[KINDS] = {0};
@@ -39,13 +40,15 @@ static void hand_back(Buffer *buffer) {
         Layout *layout = &(buffer->layouts ? buffer->layouts : client->layouts)[kind];
         if (!layout->size) continue;
         /* On the heap and freed below, as layouts are valid only during the callback. */
-        void *entries = memcpy(malloc(sizeof layout->entries), layout->entries, sizeof layout->entries);
-        layouts[kind] = (CUpti_ActivityRecordLayout){sizeof *layouts, entries, layout->count, layout->size};
+        void *entries =
+            memcpy(malloc(sizeof layout->entries), layout->entries, sizeof layout->entries);
+        layouts[kind] =
+            (CUpti_ActivityRecordLayout){sizeof *layouts, entries, layout->count, layout->size};
         by_kind[kind] = &layouts[kind];
     }
     CUpti_BufferCallbackCompleteInfo info = {sizeof info, buffer->owner, by_kind, KINDS};
-    ((CUpti_BuffersCallbackCompleteFunc_v2)client->complete)(
-        buffer->data, buffer->size, buffer->used, &info);
+    ((CUpti_BuffersCallbackCompleteFunc_v2)client->complete)(buffer->data, buffer->size,
+                                                             buffer->used, &info);
     for (size_t kind = 0; kind < KINDS; kind++)
         if (by_kind[kind]) free(by_kind[kind]->pEntries);
 }
@@ -68,7 +71,8 @@ static void settle(Buffer *buffer, bool forced) {
 static void discard(Buffer **link) {
     Buffer *buffer = *link;
     *link = buffer->next;
-    for (Running *running; (running = buffer->running); free(running)) buffer->running = running->next;
+    for (Running *running; (running = buffer->running); free(running))
+        buffer->running = running->next;
     free(buffer->layouts);
     free(buffer);
 }
@@ -89,7 +93,8 @@ static void *work(void *unused) {
     LOCKED;
     for (;;) {
         uint64_t next = now() + 10000000;
-        pthread_cond_timedwait(&wake, &lock, &(struct timespec){next / 1000000000, next % 1000000000});
+        pthread_cond_timedwait(&wake, &lock,
+                               &(struct timespec){next / 1000000000, next % 1000000000});
         deliver(false);
     }
     return NULL;
@@ -122,7 +127,8 @@ static Buffer *with_room(Client *client, size_t size) {
         ((CUpti_BuffersCallbackRequestFunc)client->request)(&fresh.data, &fresh.size, &most);
     } else {
         CUpti_BufferCallbackRequestInfo info = {sizeof info};
-        ((CUpti_BuffersCallbackRequestFunc_v2)client->request)(&fresh.data, &fresh.size, &most, &info);
+        ((CUpti_BuffersCallbackRequestFunc_v2)client->request)(&fresh.data, &fresh.size, &most,
+                                                               &info);
     }
     if (!fresh.data || fresh.size < size) return NULL;
     return *link = memcpy(malloc(sizeof fresh), &fresh, sizeof fresh);
@@ -173,7 +179,7 @@ void standin_release(void) {
 void standin_deliver(const uint8_t *data, size_t size, const uint32_t *words, size_t count) {
     LOCKED;
     flush(false);
-    EACH_CLIENT(client) {
+    EACH_CLIENT (client) {
         Buffer *buffer = with_room(client, size);
         if (!buffer) continue;
         memcpy(buffer->data, data, buffer->used = size);
@@ -184,8 +190,8 @@ void standin_deliver(const uint8_t *data, size_t size, const uint32_t *words, si
             layout->size = *word++;
             layout->count = *word++;
             for (size_t i = 0; i < layout->count; i++, word += 4)
-                layout->entries[i] = (CUpti_ActivityFieldLayoutEntry){
-                    sizeof *layout->entries, word[0], word[1], word[2], 1};
+                layout->entries[i] = (CUpti_ActivityFieldLayoutEntry){sizeof *layout->entries,
+                                                                      word[0], word[1], word[2], 1};
         }
     }
     pthread_cond_signal(&wake);

@@ -9,7 +9,8 @@ CUresult standin_sticky_error;
 static int initialised;
 static __thread int pushed;
 
-#define ANSWER(statement) return initialised ? ((statement), CUDA_SUCCESS) : CUDA_ERROR_NOT_INITIALIZED
+#define ANSWER(statement) \
+    return initialised ? ((statement), CUDA_SUCCESS) : CUDA_ERROR_NOT_INITIALIZED
 #define PRIMARY ((CUcontext)&initialised)
 
 CUresult cuInit(unsigned flags) { return initialised = 1, CUDA_SUCCESS; }
@@ -22,7 +23,9 @@ CUresult cuDriverGetVersion(int *version) {
 
 CUresult cuDeviceGetCount(int *count) { ANSWER(*count = 1); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { ANSWER(*device = ordinal); }
-CUresult cuDeviceGetName(char *name, int size, CUdevice device) { ANSWER(snprintf(name, size, "Stand-in GPU")); }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
+    ANSWER(snprintf(name, size, "Stand-in GPU"));
+}
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { ANSWER(*bytes = 1 << 30); }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
@@ -31,15 +34,20 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
                                                                                 : 0);
 }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { ANSWER((*flags = 0, *active = 1)); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { ANSWER(*context = PRIMARY); }
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    ANSWER((*flags = 0, *active = 1));
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    ANSWER(*context = PRIMARY);
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { ANSWER(0); }
 CUresult cuCtxGetCurrent(CUcontext *context) { ANSWER(*context = pushed ? PRIMARY : NULL); }
 CUresult cuCtxPushCurrent(CUcontext context) { ANSWER(pushed++); }
 CUresult cuCtxPopCurrent(CUcontext *context) { ANSWER((pushed--, *context = PRIMARY)); }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 1024, standin_sticky_error; }
 
-#define ENTRY(function) {#function, function}
+#define ENTRY(function) \
+    { #function, function }
 static const struct {
     const char *name;
     void *function;
@@ -60,12 +68,12 @@ static const struct {
     ENTRY(cuCtxGetLimit),
 };
 
-CUresult cuGetProcAddress(
-    const char *name, void **function, int version, cuuint64_t flags, CUdriverProcAddressQueryResult *status
-) {
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status) {
     *function = NULL;
     for (size_t i = 0; i < sizeof ENTRIES / sizeof *ENTRIES; i++)
         if (!strcmp(ENTRIES[i].name, name)) *function = ENTRIES[i].function;
-    if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    if (status)
+        *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     return CUDA_SUCCESS;
 }

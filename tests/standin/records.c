@@ -19,10 +19,12 @@ uint64_t now(void) {
 
 static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
-CUptiResult select_fields(Layout *result, uint32_t kind, const CUpti_ActivityFieldSelection *wanted) {
+CUptiResult select_fields(Layout *result, uint32_t kind,
+                          const CUpti_ActivityFieldSelection *wanted) {
     const size_t types = sizeof FIELD_TYPES / sizeof *FIELD_TYPES;
     Layout layout = {0};
-    if (!wanted->numFields || wanted->numFields > FIELDS || wanted->pFieldIds[0] != KERNEL_FIELD_KIND)
+    if (!wanted->numFields || wanted->numFields > FIELDS ||
+        wanted->pFieldIds[0] != KERNEL_FIELD_KIND)
         return CUPTI_ERROR_INVALID_PARAMETER;
     for (size_t i = 0; i < wanted->numFields; i++) {
         uint32_t field = wanted->pFieldIds[i];
@@ -69,7 +71,7 @@ size_t record_size(const Client *client, uint32_t kind) {
 
 /* Each value goes both into a classic struct and into a list by field id. */
 #define SET(field, member, value) (values[field] = (uint64_t)(value), record->member = (value))
-#define SET_SPAN(prefix)                           \
+#define SET_SPAN(prefix)                            \
     SET(prefix##_FIELD_START, start, event->start); \
     SET(prefix##_FIELD_END, end, event->end);       \
     SET(prefix##_FIELD_CORRELATION_ID, correlationId, event->correlation)

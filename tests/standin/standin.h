@@ -1,4 +1,4 @@
-/* A stand-in for libcupti. It imitates what was measured on a GPU, and proves nothing about CUPTI. */
+/* A stand-in for libcupti. It imitates what a GPU showed, and proves nothing about CUPTI. */
 #ifndef STANDIN_H
 #define STANDIN_H
 

@@ -18,7 +18,7 @@ typedef struct {
 
 /* Subscriber callbacks run without the lock: they may call CUPTI. */
 static void call_back(Call call, void *data, uint64_t *slots) {
-    EACH_CLIENT(client) {
+    EACH_CLIENT (client) {
         if (!call.id || !client->callbacks[call.domain][call.id]) continue;
         CUpti_CallbackFunc callback = client->callback;
         void *userdata = client->userdata;
@@ -34,14 +34,15 @@ static void call_back(Call call, void *data, uint64_t *slots) {
 
 static void emit_to_all(const Event *event) {
     bool is_call = event->kind == KIND(RUNTIME) || event->kind == KIND(DRIVER);
-    EACH_CLIENT(client) {
+    EACH_CLIENT (client) {
         bool muted = is_call && client->muted[event->kind == KIND(RUNTIME)][event->cbid];
         if (client->enabled[event->kind] && !muted) emit(client, event);
     }
 }
 
 static bool traces_graphs(void) {
-    EACH_CLIENT(client) if (client->enabled[KIND(GRAPH_TRACE)]) return true;
+    EACH_CLIENT (client)
+        if (client->enabled[KIND(GRAPH_TRACE)]) return true;
     return false;
 }
 
@@ -110,7 +111,8 @@ void standin_submit(const Work *work) {
 
 void standin_mark(uint32_t flags, uint32_t id, const char *name) {
     LOCKED;
-    emit_to_all(&(Event){.kind = KIND(MARKER), .start = now(), .flags = flags, .id = id, .name = name});
+    emit_to_all(
+        &(Event){.kind = KIND(MARKER), .start = now(), .flags = flags, .id = id, .name = name});
 }
 
 void standin_notify(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
