@@ -26,17 +26,19 @@ def short_name(name: str, width: int = 60) -> str:
     """
     if len(name) > _LONGEST_PARSED:
         name = name[: _LONGEST_PARSED // 2] + name[-_LONGEST_PARSED // 2 :]
-    if len(name) > width and name.endswith(")"):
+    tail = width // 3 if width >= _ROOM_FOR_TAIL else 0
+    if len(name) > width and (name.endswith(")") or name.startswith("void ")):
         name = _without_parameters(_NOISE.sub("", name))
         if len(name) > width:
             function, _, arguments = name.partition("<")
             words = (word for word in _WORD.findall(arguments) if not _GENERIC.match(word))
             telling = next(filter(_TELLING.search, words), None)
-            name = f"{function}<{telling}>" if telling else name
+            if telling:
+                name = f"{function}<{telling}>"
+                tail = min(len(telling) + 2, 2 * tail)
     name = printable(name)
     if len(name) <= width:
         return name
-    tail = width // 3 if width >= _ROOM_FOR_TAIL else 0
     return f"{name[: width - tail - 1]}…{name[len(name) - tail :]}"
 
 

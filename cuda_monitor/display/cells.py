@@ -11,8 +11,9 @@ import numpy as np
 from cuda_monitor.analysis.names import printable, short_name
 from cuda_monitor.analysis.units import duration, size
 
-__all__ = ["cell", "duration", "header", "printable", "short_name", "size"]
+__all__ = ["cell", "duration", "header", "printable", "short_name", "size", "text_of"]
 
+_ABSENT = "-"
 _HEADERS = {
     "bytes_per_s": "bandwidth",
     "host": "host was in",
@@ -28,14 +29,19 @@ def header(column: str) -> str:
     return _HEADERS.get(column, plain)
 
 
+def text_of(value: object) -> str:
+    """A value of a text column, which holds `None` where there is none."""
+    return _ABSENT if value is None else str(value)
+
+
 def cell(column: str, value: Any) -> str:
     """One value, in the unit that its column's name gives."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | float):
-        return printable(str(value))
+        return printable(text_of(value))
     if value != value:
-        return "-"
+        return _ABSENT
     if column.endswith("_ns"):
         return ("+" if column == "delta_ns" and value > 0 else "") + duration(value)
     if column == "bytes_per_s":

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from cuda_monitor.display import captions
-from cuda_monitor.display.cells import cell, header, printable, short_name
+from cuda_monitor.display.cells import cell, header, printable, short_name, text_of
 from cuda_monitor.tables import Rows
 
 # Colours are translucent or inherited, to suit light and dark themes alike.
@@ -46,7 +46,7 @@ def table(rows: Rows, limit: int | None = 50) -> str:
 
     def data(name: str, value: Any) -> str:
         if name in texts:
-            return f'<td class="text">{_name(str(value))}</td>'
+            return f'<td class="text">{_name(text_of(value))}</td>'
         bar = f' class="bar" style="--bar: {value / largest:.1%}"' if name == "total_ns" else ""
         return f"<td{bar}>{escape(cell(name, value))}</td>"
 

@@ -13,13 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from cuda_monitor.display import captions
-from cuda_monitor.display.cells import cell, header, printable, short_name
+from cuda_monitor.display.cells import cell, header, printable, short_name, text_of
 from cuda_monitor.tables import Rows
 
 _GAP = 2
-_NARROWEST_TEXT, _WIDEST_TEXT = 20, 72
-_DISPENSABLE = ("min_ns", "p99_ns", "max_ns", "p50_ns", "idle_ns")
-"""Columns that give way, in this order, when the terminal is too narrow."""
+_NARROWEST_TEXT, _READABLE_TEXT, _WIDEST_TEXT = 20, 44, 72
+_DISPENSABLE = ("min_ns", "max_ns", "p90_ns", "p50_ns", "idle_ns", "p99_ns")
+"""Columns that give way, in this order, when the terminal is too narrow for readable names."""
 
 
 def table(rows: Rows, limit: int | None = 20) -> RenderableType:
@@ -68,7 +68,7 @@ class _Grid:
             return sum(needed) + _GAP * (len(widths) - 1) - options.max_width
 
         for name in _DISPENSABLE:
-            if name in widths and excess(_NARROWEST_TEXT) > 0:
+            if name in widths and excess(_READABLE_TEXT) > 0:
                 del widths[name]
         fitting = (
             width for width in range(_WIDEST_TEXT, _NARROWEST_TEXT, -1) if excess(width) <= 0
@@ -89,7 +89,7 @@ class _Grid:
     def _cells(self, name: str, text_width: int) -> list[str]:
         values = self._rows[name]
         if text_width:
-            return [short_name(str(value), text_width) for value in values]
+            return [short_name(text_of(value), text_width) for value in values]
         return [cell(name, value) for value in values]
 
 

@@ -41,12 +41,17 @@ def named(names):
         (f"void a::(anonymous namespace)::norm<float, 2>({'float*, ' * 9}int)", "norm<float, 2>"),
         (f"void outer<{'long, ' * 20}int>(int)", f"outer<{'long, ' * 5}lon…ng, {'long, ' * 2}int>"),
         (f"{'x' * 60} (eval)", f"{'x' * 39}…{'x' * 13} (eval)"),
+        (ADD[:-30], "vectorized_elementwise_kernel<CUDAFunctor_add>"),
         ("add(int)", "add(int)"),
         ("x" * 99 + "y", f"{'x' * 39}…{'x' * 19}y"),
     ],
 )
 def test_names_are_shortened_to_what_tells_them_apart(name, short):
     assert cells.short_name(name) == short
+
+
+def test_what_a_kernel_computes_is_the_last_to_go():
+    assert cells.short_name(ADD, 32) == "vectorized_ele…<CUDAFunctor_add>"
 
 
 @holds_for(st.text() | st.text("<>():, av"), st.integers(1, 30))
@@ -83,6 +88,13 @@ def test_text_fits_the_terminal_and_keeps_numbers_whole(width):
     assert all(len(line) <= width and line.isprintable() for line in lines)
     assert all(line.endswith("1.00 ms") for line in lines[2:])
     assert "[bold]x[/oops]" in lines[4]
+
+
+def test_numbers_give_way_to_readable_names():
+    narrow = text.render(named([ADD]).summary(), width=80)
+    assert "vectorized_elementwise_kernel<CUDAFunctor_add>" in narrow
+    assert narrow.split()[:5] == ["name", "count", "total", "mean", "p99"]
+    assert "min" in text.render(named(["short"]).summary(), width=80)
 
 
 @pytest.mark.parametrize(("width", "blocks"), [(80, 1), (50, 2)])
