@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from socket import socket
+from contextlib import ExitStack, contextmanager, suppress
+from socket import SHUT_RDWR, socket
 from typing import TYPE_CHECKING, NamedTuple
 
 from cuda_monitor._errors import UsageError
@@ -64,7 +64,14 @@ def _serve(registry: CollectorRegistry, host: str, port: int, cleanup: ExitStack
     _listening.add(server.socket)
     cleanup.callback(server.server_close)
     cleanup.callback(server.shutdown)
+    cleanup.callback(_refuse_connections, server.socket)
     return f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
+
+
+def _refuse_connections(listening: socket) -> None:
+    """This also wakes the server, which would see a request to stop only at its next poll."""
+    with suppress(OSError):
+        listening.shutdown(SHUT_RDWR)
 
 
 def _after_fork() -> None:

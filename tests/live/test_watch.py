@@ -1,5 +1,7 @@
 import signal
 import threading
+from socketserver import BaseServer
+from urllib.request import urlopen
 
 import pytest
 
@@ -84,3 +86,12 @@ def test_a_restarted_watch_goes_on_counting(start_watch):
     monitor.feed(kernels("a", 1))
     assert watch.metrics_url
     assert watch.stats()["count"].tolist() == [2]
+
+
+def test_stop_does_not_wait_for_the_server_to_poll(start_watch, monkeypatch):
+    monkeypatch.setattr(BaseServer.serve_forever, "__defaults__", (3600,))
+    watch, _ = start_watch(metrics_port=0)
+    urlopen(watch.metrics_url).close()
+    stopping = threading.Thread(target=watch.stop, daemon=True)
+    stopping.start()
+    wait_for(lambda: not stopping.is_alive())
