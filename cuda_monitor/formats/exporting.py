@@ -13,14 +13,14 @@ SUFFIXES = (".pftrace", ".json", ".json.gz", ".csv", ".csv.gz", ".html", ".zip")
 
 def save(tables: Tables, path: files.PathLike, *, overwrite: bool = False) -> None:
     """Save to a folder, or to one file if `path` ends in `.zip`."""
-    from cuda_monitor.formats import store
+    from cuda_monitor.formats import saving
 
     path = files.as_path(path)
     suffix = _suffix(path.name)
     if suffix == ".zip":
-        store.save_zip(tables, path, overwrite)
+        saving.save_zip(tables, path, overwrite)
     elif suffix is None or path.is_dir():
-        store.save_folder(tables, path, overwrite)
+        saving.save_folder(tables, path, overwrite)
     else:
         raise UsageError(f"A saved trace is a folder or a .zip. To write {suffix}, use export().")
 
@@ -36,7 +36,10 @@ def export(
     """Write one file. `kind` is the table for CSV; `progress` gets rows done and their total."""
     path = files.as_path(path)
     progress = progress or (lambda done, total: None)
-    match _suffix(path.name):
+    suffix = _suffix(path.name)
+    if kind != "kernels" and suffix not in (".csv", ".csv.gz", None):
+        raise UsageError(f"A kind picks the table of a CSV file. A {suffix} file holds them all.")
+    match suffix:
         case ".pftrace":
             from cuda_monitor.formats import perfetto
 

@@ -11,7 +11,7 @@ import json
 import os
 import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -201,3 +201,26 @@ def _leak_writers() -> None:
 
 
 os.register_at_fork(after_in_child=_leak_writers)
+
+
+def write(folder: Path, number: int, pieces: Iterator[pa.Table]) -> None:
+    """Write the encoded pieces as the part that holds the batch `number`."""
+    first = next(pieces)
+    part = PartWriter(folder, first.schema)
+    try:
+        part.add(first)
+        for piece in pieces:
+            part.add(piece)
+        part.finish(name(number, number))
+    finally:
+        part.abandon()
+
+
+def encode_groups(table: str, rows: Rows, strings: Sequence[str]) -> Iterator[pa.Table]:
+    """`encode` of each row group."""
+    return (encode(table, group, strings) for group in slices(rows, GROUP_ROWS))
+
+
+def slices(rows: Rows, size: int) -> list[Rows]:
+    """The rows in runs of `size`. No rows make one empty run."""
+    return [rows[first : first + size] for first in range(0, max(len(rows), 1), size)]

@@ -1,20 +1,17 @@
-"""Writing saved traces: at once with `save_folder` and `save_zip`, or as a stream."""
+"""Writing a saved trace as a stream of batches."""
 
 from __future__ import annotations
 
 import os
 import shutil
-import tempfile
-import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cuda_monitor._errors import TraceFormatError, UsageError
-from cuda_monitor.formats import arrow, files, manifest, parts, sources
-from cuda_monitor.formats.libraries import pa
+from cuda_monitor._errors import UsageError
+from cuda_monitor.formats import files, manifest, parts, targets
 from cuda_monitor.formats.manifest import Manifest
 from cuda_monitor.tables import Health, Info, Rows, Tables, concat
 
@@ -45,12 +42,12 @@ class TraceWriter:
         self._rows: Counter[str] = Counter()
         self._totals: Tables | None = None
         self._context: set[str] = set()
-        _check_target(self.path, overwrite)
+        targets.check_target(self.path, overwrite)
         with files.creating(self.path):
             if overwrite and lazy:
-                remove_trace(self.path)
+                targets.remove_trace(self.path)
             elif overwrite and manifest.is_ours(self.path):
-                _remove_files(self.path)
+                targets.remove_files(self.path)
             if not lazy:
                 self._create()
 
@@ -101,7 +98,7 @@ class TraceWriter:
         self._closed = True
         if self.created and os.getpid() == self._pid:
             self._abandon_merges()
-            remove_trace(self.path)
+            targets.remove_trace(self.path)
             self.created = False
 
     def _create(self) -> None:
@@ -118,7 +115,9 @@ class TraceWriter:
         filled = {table for table, rows in tables.context.items() if len(rows)}
         for table in filled:
             folder = self.path / (manifest.CONTEXT + table)
-            _write_part(folder, 0, _encoded(table, tables.context[table], tables.strings))
+            parts.write(
+                folder, 0, parts.encode_groups(table, tables.context[table], tables.strings)
+            )
         for table in self._context - filled:
             shutil.rmtree(self.path / (manifest.CONTEXT + table))
         self._context = filled
@@ -155,12 +154,12 @@ class _TableStream:
         self._first = self._next = 0
 
     def append(self, table: str, rows: Rows, strings: Sequence[str]) -> None:
-        for group in _slices(rows, 8 * parts.GROUP_ROWS):
-            encoded = list(_encoded(table, group, strings))
+        for group in parts.slices(rows, 8 * parts.GROUP_ROWS):
+            encoded = list(parts.encode_groups(table, group, strings))
             stored = encoded[0].schema
             if self._merged is not None and not self._merged.schema.equals(stored, True):
                 self.merge(sync=True)
-            _write_part(self._folder, self._next, iter(encoded))
+            parts.write(self._folder, self._next, iter(encoded))
             self._next += 1
             if self._merged is None:
                 self._merged = parts.PartWriter(self._folder, stored)
@@ -180,131 +179,6 @@ class _TableStream:
         if self._merged is not None:
             self._merged.abandon()
         self._merged, self._first = None, self._next
-
-
-def save_folder(tables: Tables, path: Path, overwrite: bool) -> None:
-    """Save a whole trace. An old one is deleted only once the new one is written."""
-    _check_target(path, overwrite)
-    existed = path.exists()
-    draft = files.temporary(path if existed else path.parent)
-    with files.creating(path):
-        draft.mkdir(parents=True)
-    try:
-        _write_trace(tables, draft)
-        if not existed:
-            draft.rename(path)
-            return
-        _remove_files(path)
-        for file in sorted(draft.glob("*/*")):
-            (path / file.parent.name).mkdir(exist_ok=True)
-            file.replace(path / file.relative_to(draft))
-        (draft / manifest.NAME).replace(path / manifest.NAME)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def save_zip(tables: Tables, path: Path, overwrite: bool) -> None:
-    """Save a whole trace as one zip file."""
-    if overwrite and path.is_file() and path.stat().st_size:
-        try:
-            with sources.ZipSource(path) as old:
-                old.manifest()
-        except TraceFormatError:
-            raise _not_a_trace(path) from None
-    with (
-        files.new_file(path, overwrite) as draft,
-        tempfile.TemporaryDirectory(prefix=files.TEMPORARY, dir=draft.parent) as scratch,
-        zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive,
-    ):
-        folder = Path(scratch)
-        _write_trace(tables, folder)
-        for file in [folder / manifest.NAME, *sorted(folder.glob("*/*"))]:
-            archive.write(file, file.relative_to(folder))
-            file.unlink()
-
-
-def remove_trace(folder: Path) -> None:
-    """Delete the trace in `folder`, if there is one. Files that are not its own stay."""
-    if manifest.is_ours(folder):
-        _remove_files(folder)
-        with suppress(OSError):
-            folder.rmdir()
-
-
-def _remove_files(folder: Path) -> None:
-    for table in folder.iterdir():
-        if table.name.startswith(files.TEMPORARY) and table.is_file():
-            table.unlink()
-        elif table.is_dir() and not table.is_symlink():
-            names = os.listdir(table)
-            own = [
-                name for name in names if parts.batches(name) or name.startswith(files.TEMPORARY)
-            ]
-            for name in own:
-                (table / name).unlink()
-            if own and len(own) == len(names):
-                table.rmdir()
-    (folder / manifest.NAME).unlink(missing_ok=True)
-
-
-def _check_target(path: Path, overwrite: bool) -> None:
-    """Refuse a path that holds a trace or anything else, or that cannot be written."""
-    with files.creating(path):
-        if manifest.is_ours(path):
-            if not overwrite:
-                raise files.already_exists(path)
-        elif os.path.lexists(path) and not (path.is_dir() and _is_vacant(path)):
-            raise _not_a_trace(path)
-        probe = files.temporary(next(p for p in (path, *path.parents) if p.exists()))
-        probe.mkdir()
-        probe.rmdir()
-
-
-def _is_vacant(folder: Path) -> bool:
-    return all(name.startswith(files.TEMPORARY) for name in os.listdir(folder))
-
-
-def _not_a_trace(path: Path) -> files.ExistsError:
-    return files.ExistsError(
-        f"{path} already exists and is not a saved trace, so it is never overwritten."
-        " Choose a new path."
-    )
-
-
-def _write_trace(tables: Tables, folder: Path) -> None:
-    counts = {}
-    for prefix, group in (("", tables.arrays), (manifest.CONTEXT, tables.context)):
-        for table, rows in group.items():
-            counts[prefix + table] = len(rows)
-            for number, piece in enumerate(_slices(rows, 64 * parts.GROUP_ROWS)):
-                _write_part(
-                    folder / (prefix + table), number, _encoded(table, piece, tables.strings)
-                )
-    column = pa.field("text", pa.string(), nullable=False)
-    texts = pa.Table.from_arrays([arrow.text_array(tables.strings)], schema=pa.schema([column]))
-    _write_part(folder / manifest.STRINGS, 0, iter([texts]))
-    (folder / manifest.NAME).write_bytes(Manifest(tables.info, tables.health, counts).encode())
-
-
-def _write_part(folder: Path, number: int, pieces: Iterator[pa.Table]) -> None:
-    first = next(pieces)
-    part = parts.PartWriter(folder, first.schema)
-    try:
-        part.add(first)
-        for piece in pieces:
-            part.add(piece)
-        part.finish(parts.name(number, number))
-    finally:
-        part.abandon()
-
-
-def _encoded(table: str, rows: Rows, strings: Sequence[str]) -> Iterator[pa.Table]:
-    return (parts.encode(table, group, strings) for group in _slices(rows, parts.GROUP_ROWS))
-
-
-def _slices(rows: Rows, size: int) -> list[Rows]:
-    """The rows in runs of `size`. No rows make one empty run."""
-    return [rows[first : first + size] for first in range(0, max(len(rows), 1), size)]
 
 
 def _reason(error: BaseException) -> str:

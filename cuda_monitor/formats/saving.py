@@ -1,0 +1,72 @@
+"""Writing a whole trace at once, as a folder or a zip."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+from cuda_monitor._errors import TraceFormatError
+from cuda_monitor.formats import arrow, files, manifest, parts, sources, targets
+from cuda_monitor.formats.libraries import pa
+from cuda_monitor.formats.manifest import Manifest
+from cuda_monitor.tables import Tables
+
+
+def save_folder(tables: Tables, path: Path, overwrite: bool) -> None:
+    """Save a whole trace. An old one is deleted only once the new one is written."""
+    targets.check_target(path, overwrite)
+    existed = path.exists()
+    draft = files.temporary(path if existed else path.parent)
+    with files.creating(path):
+        draft.mkdir(parents=True)
+    try:
+        _write_trace(tables, draft)
+        if not existed:
+            draft.rename(path)
+            return
+        targets.remove_files(path)
+        for file in sorted(draft.glob("*/*")):
+            (path / file.parent.name).mkdir(exist_ok=True)
+            file.replace(path / file.relative_to(draft))
+        (draft / manifest.NAME).replace(path / manifest.NAME)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def save_zip(tables: Tables, path: Path, overwrite: bool) -> None:
+    """Save a whole trace as one zip file."""
+    if overwrite and path.is_file() and path.stat().st_size:
+        try:
+            with sources.ZipSource(path) as old:
+                old.manifest()
+        except TraceFormatError:
+            raise targets.not_a_trace(path) from None
+    with (
+        files.new_file(path, overwrite) as draft,
+        tempfile.TemporaryDirectory(prefix=files.TEMPORARY, dir=draft.parent) as scratch,
+        zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive,
+    ):
+        folder = Path(scratch)
+        _write_trace(tables, folder)
+        for file in [folder / manifest.NAME, *sorted(folder.glob("*/*"))]:
+            archive.write(file, file.relative_to(folder))
+            file.unlink()
+
+
+def _write_trace(tables: Tables, folder: Path) -> None:
+    counts = {}
+    for prefix, group in (("", tables.arrays), (manifest.CONTEXT, tables.context)):
+        for table, rows in group.items():
+            counts[prefix + table] = len(rows)
+            for number, piece in enumerate(parts.slices(rows, 64 * parts.GROUP_ROWS)):
+                parts.write(
+                    folder / (prefix + table),
+                    number,
+                    parts.encode_groups(table, piece, tables.strings),
+                )
+    column = pa.field("text", pa.string(), nullable=False)
+    texts = pa.Table.from_arrays([arrow.text_array(tables.strings)], schema=pa.schema([column]))
+    parts.write(folder / manifest.STRINGS, 0, iter([texts]))
+    (folder / manifest.NAME).write_bytes(Manifest(tables.info, tables.health, counts).encode())
