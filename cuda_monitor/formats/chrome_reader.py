@@ -56,15 +56,21 @@ def read_info(path: Path) -> Info:
     return json_source.parse(path, chrome_events.parse_header).info()
 
 
-def _convert(path: Path, text: bytearray) -> Tables:
-    header, events = chrome_events.parse(text)
-    if events is None:
-        raise json_source.not_a_trace(path, 'it has no "traceEvents"')
+def _check_events(path: Path, header: Header, events: list[Event]) -> None:
     if not any(event.ph for event in events):
         raise json_source.not_a_trace(path, "it has no trace events")
     categories = {category.lower() for category in {event.cat or "" for event in events}}
     if header.cuda_monitor is None and categories.isdisjoint(_KNOWN_CATEGORIES):
         raise json_source.not_a_trace(path, "its events are another tool's")
+
+
+def _convert(path: Path, text: bytearray) -> Tables:
+    header, events = chrome_events.parse(text)
+    if events is None:
+        raise json_source.not_a_trace(path, 'it has no "traceEvents"')
+    # An object with an empty "traceEvents" is a trace of nothing. An empty array could be anything.
+    if events or text.lstrip().startswith(b"["):
+        _check_events(path, header, events)
     try:
         return _Importer(header, events).tables()
     except (OverflowError, ValueError) as error:

@@ -210,7 +210,7 @@ def test_another_tools_trace_is_not_an_empty_success(load):
         ("", "it is empty"),
         ("name,start\n", "does not begin as JSON"),
         ('{"name": "my-package"}', 'no "traceEvents"'),
-        ('{"traceEvents": []}', "no trace events"),
+        ("[]", "no trace events"),
         ('[{"a": 1}]', "no trace events"),
         ("[1, 2]", r"Expected `object`, got `int`"),
         ('{"traceEvents": [{"ph": "X"} {}]}', "malformed"),
@@ -248,3 +248,8 @@ def test_a_changed_byte_gives_a_trace_or_a_clear_error(load, at, junk):
         assert "trace.json" in str(error)
     else:
         assert len(tables["kernels"]) + len(tables["memcpys"]) >= 1
+
+
+def test_a_trace_with_no_events_loads_empty(tmp_path):
+    (tmp_path / "t.json").write_text('{"traceEvents": []}')
+    assert len(formats.load(tmp_path / "t.json")["kernels"]) == 0
