@@ -72,12 +72,11 @@ def _dispatch(argv: list[str]) -> int:
         if argv[:1] == [name]:
             module = importlib.import_module(f"{__name__}.{name}")
             module.configure(command)
-            command.set_defaults(execute=module.execute)
-    if not argv:
-        parser.print_help(sys.stderr)
-        return EXIT_ERROR
-    args = parser.parse_args(argv)
-    return int(args.execute(args))
+            return int(module.execute(command.parse_args(argv[1:])))
+    if argv:
+        parser.parse_args(argv)  # Shows the help or the version, or names the mistake.
+    parser.print_help(sys.stderr)
+    return EXIT_ERROR
 
 
 def _describe(error: Exception) -> str:

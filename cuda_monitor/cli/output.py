@@ -37,7 +37,8 @@ def write_table(report: Report, stream: TextIO, limit: int | None = None) -> Non
 
 def write_json(report: Report, stream: TextIO, limit: int | None = None) -> None:
     """Write one object: the facts, and a list of objects for each section."""
-    sections = {name: _records(rows[:limit]) for name, rows in report.sections.items()}
+    tables = {**report.sections, **report.empty}
+    sections = {name: _records(rows[:limit]) for name, rows in tables.items()}
     json.dump({"summary": report.lines, **report.facts, **sections}, stream, indent=2)
     stream.write("\n")
 

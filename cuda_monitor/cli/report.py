@@ -15,14 +15,15 @@ from cuda_monitor._errors import UsageError
 from cuda_monitor.cli import job, output
 from cuda_monitor.cli.arguments import count
 from cuda_monitor.cli.inputs import PATH_HELP, load_one
-from cuda_monitor.cli.terminal import progress
-from cuda_monitor.display.report import Report, of_trace
+from cuda_monitor.cli.terminal import progress, say
+from cuda_monitor.display.report import TRACE_SECTIONS, Report, of_trace
 from cuda_monitor.display.report.page import page
 from cuda_monitor.formats.files import new_file
 from cuda_monitor.tables import Tables
 
 _FORMATS = (*output.WRITERS, "html")
-_SECTIONS = ("devices", "scopes", "kernels", "copies", "api_calls", "advice", "ranks")
+_SECTIONS = (*TRACE_SECTIONS, "ranks")
+_EXPORTED_ONLY = ("pftrace", "gz", "zip")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    suffix = args.output.suffix[1:].lower() if args.output else ""
+    path = None if args.output == Path("-") else args.output
+    suffix = path.suffix[1:].lower() if path else ""
+    if suffix in _EXPORTED_ONLY:
+        raise UsageError(f"A report is text, JSON, CSV or HTML. To write {path}, use `export`.")
     form = args.format or (suffix if suffix in _FORMATS else "table")
-    if form == "html" and not args.output and sys.stdout.isatty():
+    if form == "html" and not path and sys.stdout.isatty():
         raise UsageError("HTML is for a browser. Add --output report.html.")
-    with _destination(args.output, args.overwrite) as stream:
+    with _destination(path, args.overwrite) as stream:
         report, tables = build(args.path, args.rank, args.workers, args.scheduler)
         if args.section or form == "csv":
             report = _only(report, args.section or ("ranks" if tables is None else "kernels"))
@@ -69,10 +73,12 @@ def build(
 
 
 def _only(report: Report, section: str) -> Report:
-    if section not in report.sections:
-        others = ", ".join(report.sections) or f"none ({report.lines[0]})"
-        raise UsageError(f"This report has no {section}. Its sections are: {others}.")
-    return replace(report, sections={section: report.sections[section]})
+    known = {**report.sections, **report.empty}
+    if section not in known:
+        raise UsageError(f"This report has no {section}. Its sections are: {', '.join(known)}.")
+    if section in report.empty:
+        say(f"the {section} table is empty: the trace has {report.lines[0]}")
+    return replace(report, sections={section: known[section]}, empty={})
 
 
 @contextmanager

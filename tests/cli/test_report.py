@@ -76,7 +76,21 @@ def test_a_trace_without_gpu_work_says_so(cli):
     formats.save(Builder().tables(), "trace")
     assert "no GPU work" in cli("report", "trace").out
     assert "no GPU work" in cli("report", "trace", "--format", "html").out
-    cli("report", "trace", "--format", "csv").assert_mistake("no GPU work")
+    assert json.loads(cli("report", "trace", "--format", "json").out)["kernels"] == []
+    code, out, err = cli("report", "trace", "--format", "csv")
+    assert (code, out.split()) == (0, ["name,count,total_ns,mean_ns,min_ns,p50_ns,p99_ns,max_ns"])
+    assert "no GPU work" in err
+
+
+def test_a_dash_is_stdout(cli, trace):
+    assert cli("report", trace, "-o", "-") == cli("report", trace)
+
+
+def test_a_process_without_a_rank_shows_a_dash(cli, tmp_path):
+    for name in ("a", "b"):
+        formats.save(steps(), tmp_path / "job" / name)
+    assert "\n-     a " in cli("report", "job", "--workers", 1).out
+    assert ">None<" not in cli("report", "job", "--workers", 1, "--format", "html").out
 
 
 @pytest.mark.parametrize(
@@ -90,6 +104,9 @@ def test_a_trace_without_gpu_work_says_so(cli):
         ("report trace --rank 3", "no trace of rank 3"),
         ("report trace --section ranks", "kernels"),
         ("report trace -o notes.txt/report", "notes.txt"),
+        ("report trace -o out.pftrace", "export"),
+        ("report trace --limt 3", "cuda-monitor report --help"),
+        ("export trace out.json --kind memcpys", "CSV"),
         ("export trace out.xyz", ".pftrace"),
         ("export trace out.csv --kind kernals", "kernels"),
         ("diff trace trace --threshold 5", "5%"),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,21 @@ import numpy as np
 from cuda_monitor._errors import UsageError
 from cuda_monitor.analysis.advice import advice
 from cuda_monitor.analysis.ranks import Comparison, Straggler
-from cuda_monitor.analysis.summary import api_summary, copy_summary
+from cuda_monitor.analysis.summary import api_summary, copy_summary, summary
 from cuda_monitor.analysis.units import counted, duration
+from cuda_monitor.analysis.utilization import utilization
 from cuda_monitor.display import overview
 from cuda_monitor.display.cells import printable, short_name
 from cuda_monitor.tables import Rows, Tables
 
+TRACE_SECTIONS: Mapping[str, Callable[[Tables], Rows]] = {
+    "devices": utilization,
+    "scopes": partial(summary, by="scope"),
+    "kernels": summary,
+    "copies": copy_summary,
+    "api_calls": api_summary,
+    "advice": advice,
+}
 _TITLES = {"api_calls": "API calls"}
 _MOST_TOLD = 5
 _VERDICTS = ("straggler", "waiting", "in step", "not compared")
@@ -31,6 +41,8 @@ class Report:
     """Printable sentences. The first is the headline."""
     sections: Mapping[str, Rows]
     facts: Mapping[str, Any] = field(default_factory=dict)
+    empty: Mapping[str, Rows] = field(default_factory=dict)
+    """Sections without rows. People are spared them, but a program can count on them."""
 
 
 def title(section: str) -> str:
@@ -40,13 +52,15 @@ def title(section: str) -> str:
 
 def of_trace(tables: Tables) -> Report:
     """The report on one process."""
-    sections = {name.lower(): rows for name, rows in overview.sections(tables).items()}
-    for name, summarise in (("copies", copy_summary), ("api_calls", api_summary)):
-        with suppress(UsageError):
-            if len(rows := summarise(tables)):
-                sections[name] = rows
-    if "devices" in sections:
-        sections["advice"] = advice(tables)
+    answers = {}
+    for name, answer in TRACE_SECTIONS.items():
+        with suppress(UsageError):  # The records that it needs were not selected.
+            answers[name] = answer(tables)
+    sections = {name: rows for name, rows in answers.items() if len(rows)}
+    # That GPU work calls for no advice is worth saying.
+    if "devices" in sections and "advice" in answers:
+        sections["advice"] = answers["advice"]
+    empty = {name: rows for name, rows in answers.items() if name not in sections}
     info = tables.info
     origin = [
         *([] if info.rank is None else [f"rank {info.rank}"]),
@@ -61,7 +75,7 @@ def of_trace(tables: Tables) -> Report:
         "health": asdict(tables.health),
     }
     lines = [overview.headline(tables), *([printable(", ".join(origin))] if origin else [])]
-    return Report(lines, sections, facts)
+    return Report(lines, sections, facts, empty)
 
 
 def of_job(job: Comparison, problems: Sequence[str]) -> Report:
@@ -84,7 +98,7 @@ def of_job(job: Comparison, problems: Sequence[str]) -> Report:
 
 def _findings(job: Comparison) -> list[str]:
     if not job.compared:
-        return ["No two ranks worked at the same time, so none are compared."]
+        return ["Too few ranks worked at the same time, so none are compared."]
     if not job.stragglers and job.evidence == "work":
         return ["No rank has more GPU work. Their launches do not match, so a slow host is unseen."]
     if not job.stragglers:
