@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cuda_monitor import tables as _tables
 from cuda_monitor._errors import UsageError
+from cuda_monitor._support import warn
 from cuda_monitor.display.table import Table
 from cuda_monitor.tables import Health, Info, Rows, Tables, schema
 
@@ -34,6 +35,8 @@ class Trace:
     """
 
     def __init__(self, tables: Tables) -> None:
+        if not isinstance(tables, Tables):
+            raise UsageError("Get a trace from a Monitor, or from a file with cuda_monitor.load().")
         self._tables = tables
 
     def __getitem__(self, kind: str) -> Records:
@@ -111,61 +114,61 @@ class Trace:
         """
         from cuda_monitor.analysis.summary import summary
 
-        return Table.of(summary(self._tables, by))
+        return summary(self._tables, by).view(Table)
 
     def copy_summary(self) -> Table:
         """Copies by direction and kind of memory, with their bandwidth."""
         from cuda_monitor.analysis.summary import copy_summary
 
-        return Table.of(copy_summary(self._tables))
+        return copy_summary(self._tables).view(Table)
 
     def api_summary(self) -> Table:
         """Host time in each CUDA call, largest first."""
         from cuda_monitor.analysis.summary import api_summary
 
-        return Table.of(api_summary(self._tables))
+        return api_summary(self._tables).view(Table)
 
     def memory_summary(self) -> Table:
         """Allocations and peak live bytes, by device and kind of memory."""
         from cuda_monitor.analysis.memory import memory_summary
 
-        return Table.of(memory_summary(self._tables))
+        return memory_summary(self._tables).view(Table)
 
     def memory_timeline(self) -> Table:
         """The live bytes after each allocation and release."""
         from cuda_monitor.analysis.memory import memory_timeline
 
-        return Table.of(memory_timeline(self._tables))
+        return memory_timeline(self._tables).view(Table)
 
     def counters_by_scope(self) -> Table:
         """Hardware counters, averaged over the GPU work of each scope."""
         from cuda_monitor.analysis.counters import counters_by_scope
 
-        return Table.of(counters_by_scope(self._tables))
+        return counters_by_scope(self._tables).view(Table)
 
     def utilization(self) -> Table:
         """A row a device: busy and idle time; compute, copies, communication and their overlap."""
         from cuda_monitor.analysis.utilization import utilization
 
-        return Table.of(utilization(self._tables))
+        return utilization(self._tables).view(Table)
 
     def idle_gaps(self, count: int = 10) -> Table:
         """The longest times in which a device did nothing, and what the host did meanwhile."""
         from cuda_monitor.analysis.gaps import idle_gaps
 
-        return Table.of(idle_gaps(self._tables, count))
+        return idle_gaps(self._tables, count).view(Table)
 
     def launch_latency(self) -> Table:
         """The time from the start of a launch call to the start of its kernel, by stream."""
         from cuda_monitor.analysis.summary import launch_latency
 
-        return Table.of(launch_latency(self._tables))
+        return launch_latency(self._tables).view(Table)
 
     def advice(self) -> Table:
         """What wastes GPU time, most first, each with its evidence and a fix."""
         from cuda_monitor.analysis.advice import advice
 
-        return Table.of(advice(self._tables))
+        return advice(self._tables).view(Table)
 
     def select(
         self,
@@ -252,9 +255,15 @@ def load(
 
 def concat(traces: Iterable[Trace]) -> Trace:
     """One trace from several of the same process, such as the results of `Monitor.drain`."""
-    if isinstance(traces, Trace):
+    if not isinstance(traces, Iterable):
         raise UsageError("concat() takes a list of traces: concat([first, second]).")
-    return Trace(_tables.concat([_unwrap(trace, "concat") for trace in traces]))
+    parts = [_unwrap(trace, "concat") for trace in traces]
+    if len({(part.info.host, part.info.pid) for part in parts}) > 1:
+        warn(
+            "These traces come from different processes, whose ids clash, so scopes and devices"
+            " get mixed up. To compare them, use diff() or `cuda-monitor report`."
+        )
+    return Trace(_tables.concat(parts))
 
 
 def diff(before: Trace, after: Trace, *, by: str = "name", threshold: float = 0.05) -> Table:
@@ -264,7 +273,7 @@ def diff(before: Trace, after: Trace, *, by: str = "name", threshold: float = 0.
     """
     from cuda_monitor.analysis.diff import diff
 
-    return Table.of(diff(_unwrap(before, "diff"), _unwrap(after, "diff"), by, threshold))
+    return diff(_unwrap(before, "diff"), _unwrap(after, "diff"), by, threshold).view(Table)
 
 
 def _unwrap(trace: object, function: str) -> Tables:

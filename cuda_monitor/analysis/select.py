@@ -102,6 +102,8 @@ def _keep_period(tables: Tables, keep: _Masks, start: int | None, end: int | Non
 
 
 def _keep_scope(tables: Tables, keep: _Masks, scope: str) -> None:
+    if not isinstance(scope, str):
+        raise UsageError(f"scope must be the name of one scope, not {scope!r}.")
     spans = attribution.host_spans(tables)
     known = {tables.strings[name_id]: name_id for name_id in np.unique(spans["name_id"]).tolist()}
     if not known:

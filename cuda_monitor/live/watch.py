@@ -171,7 +171,7 @@ class Watch:
         They cover the whole run or, with `recent`, the last 30 to 60 seconds.
         """
         self._catch_up()
-        return Table.of(self._statistics.table(by, recent=recent))
+        return self._statistics.table(by, recent=recent).view(Table)
 
     def recent(self) -> Trace:
         """What the flight recorder holds."""

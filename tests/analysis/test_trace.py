@@ -67,6 +67,18 @@ def test_concat_takes_only_a_list_of_traces(trace):
             cm.concat(wrong)
 
 
+def test_concat_warns_of_different_processes(trace):
+    with pytest.warns(cm.MonitorWarning, match="different processes"):
+        cm.concat([trace, Builder(pid=1).trace()])
+
+
+def test_wrong_types_say_what_to_pass(trace):
+    with pytest.raises(cm.Error, match="load"):
+        cm.Trace("run")
+    with pytest.raises(cm.Error, match="name of one scope"):
+        trace.select(scope=["step"])
+
+
 def test_a_summary_imports_no_heavy_package():
     code = (
         "import sys, cuda_monitor as cm; from cuda_monitor.tables import Tables;"
