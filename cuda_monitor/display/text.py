@@ -18,7 +18,15 @@ from cuda_monitor.tables import Rows
 
 _GAP = 2
 _NARROWEST_TEXT, _READABLE_TEXT, _WIDEST_TEXT = 20, 44, 72
-_DISPENSABLE = ("min_ns", "max_ns", "p90_ns", "p50_ns", "idle_ns", "p99_ns")
+_DISPENSABLE = (
+    {"min_ns"},
+    {"max_ns"},
+    {"p90_ns"},
+    {"p50_ns"},
+    {"idle_ns"},
+    {"p99_ns"},
+    {"before_ns", "after_ns"},
+)
 """Columns that give way, in this order, when the terminal is too narrow for readable names."""
 
 
@@ -67,13 +75,13 @@ class _Grid:
             needed = (min(w, text_width) if name in texts else w for name, w in widths.items())
             return sum(needed) + _GAP * (len(widths) - 1) - options.max_width
 
-        for name in _DISPENSABLE:
-            if name in widths and excess(_READABLE_TEXT) > 0:
-                del widths[name]
-        fitting = (
-            width for width in range(_WIDEST_TEXT, _NARROWEST_TEXT, -1) if excess(width) <= 0
-        )
-        room = next(fitting, _NARROWEST_TEXT)
+        for columns in _DISPENSABLE:
+            if excess(_READABLE_TEXT) > 0:
+                for name in columns & widths.keys():
+                    del widths[name]
+        fitting = (w for w in range(_WIDEST_TEXT, _NARROWEST_TEXT - 1, -1) if excess(w) <= 0)
+        # If the columns go on below whatever the names get, cutting those short gains nothing.
+        room = next(fitting, max(_NARROWEST_TEXT, options.max_width // 2))
         for name in widths.keys() & texts:
             cells[name], widths[name] = self._cells(name, room), min(widths[name], room)
 

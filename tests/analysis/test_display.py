@@ -103,6 +103,15 @@ def test_columns_that_do_not_fit_go_on_below(width, blocks):
     assert (shown.count("device"), shown.count("1.00 ms"), shown.count("…")) == (blocks, 3, 0)
 
 
+def test_a_table_that_goes_on_below_keeps_its_names():
+    name = "a_kernel_with_a_name_of_some_length"
+    b = Builder()
+    b.scope(name, 0, 3 * MS)
+    b.kernel("first", 0, MS, launch=0)
+    b.kernel(name, 2 * MS, 3 * MS, launch=2 * MS)
+    assert text.render(b.trace().idle_gaps(), width=80).count(name) == 2
+
+
 def test_a_long_table_says_what_it_leaves_out():
     summary = named([f"k{n}" for n in range(60)]).summary()
     assert str(summary).endswith("and 40 more rows")
