@@ -62,7 +62,7 @@ def dump_dir(value: Any, **dependants: Any) -> Path | None:
         return None
     if not isinstance(value, str | os.PathLike):
         raise UsageError(f"dump_dir must be the path of a folder, not {value!r}.")
-    path = Path(value).absolute()
+    path = Path(os.path.expanduser(value)).absolute()
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise UsageError(f"dump_dir cannot be {path}: {nearest} is not a writable folder.")

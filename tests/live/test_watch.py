@@ -95,3 +95,10 @@ def test_stop_does_not_wait_for_the_server_to_poll(start_watch, monkeypatch):
     stopping = threading.Thread(target=watch.stop, daemon=True)
     stopping.start()
     wait_for(lambda: not stopping.is_alive())
+
+
+def test_dump_dir_may_start_at_home(start_watch, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    watch, monitor = start_watch(dump_dir="~/dumps")
+    monitor.feed(kernels("a"))
+    assert watch.dump().parent == tmp_path / "dumps"
