@@ -168,8 +168,10 @@ def main():
     parser.add_argument("--quick", action="store_true", help="small sizes")
     parser.add_argument("--synthetic", action="store_true", help="do not use torch")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--kernels", type=int, help="how many to export (default: 200,000)")
     args = parser.parse_args()
     count, repeats, stream = (10_000, 2, (50_000, 8)) if args.quick else (200_000, 3, (10**6, 40))
+    count = args.kernels or count
     with tempfile.TemporaryDirectory() as scratch:
         results = {"streaming": streaming(Path(scratch), *stream)}
         use_torch = not args.synthetic and importlib.util.find_spec("torch")

@@ -33,14 +33,20 @@ def import_optional(module: str, package: str, purpose: str) -> ModuleType:
 def warn(message: str) -> None:
     """Warn without raising: under `-W error`, a lost record must not end the job."""
     try:
-        warnings.warn(message, MonitorWarning, stacklevel=_first_outside_frame())
+        if level := _first_outside_frame():
+            warnings.warn(message, MonitorWarning, stacklevel=level)
+        else:
+            warnings.warn_explicit(message, MonitorWarning, "cuda_monitor", 0)
     except MonitorWarning:
         with suppress(OSError, ValueError):
             print(f"cuda_monitor: {message}", file=sys.stderr)
 
 
-def _first_outside_frame() -> int:
+def _first_outside_frame() -> int | None:
+    """The stack level of the program's own code. None on one of our threads."""
     level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("cuda_monitor."):
+    while frame.f_globals.get("__name__", "").startswith(("cuda_monitor.", "threading")):
+        if frame.f_back is None:
+            return None
         level, frame = level + 1, frame.f_back
     return level

@@ -6,7 +6,12 @@ from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from cuda_monitor._native.decoder cimport Decoder
-from cuda_monitor._native.guards cimport guards_clear, guards_configure, start_noting_names
+from cuda_monitor._native.guards cimport (
+    forget_graphs,
+    guards_clear,
+    guards_configure,
+    start_noting_names,
+)
 from cuda_monitor._native.lane cimport (
     LANES,
     Lane,
@@ -109,6 +114,10 @@ cdef class Collector:
         """End graph-level tracing if a graph from before it is launched."""
         atomic_set(&self.live().guards.guarding_graphs, True)
 
+    def forget_graphs(self):
+        """Undo `guard_graphs`."""
+        forget_graphs(&self.live().guards)
+
     @property
     def met_old_graph(self):
         return atomic_get(&self.live().guards.met_old_graph) != 0
@@ -202,16 +211,16 @@ cdef class Collector:
         pthread_mutex_unlock(&lane.lock)
         return serial
 
-    def pending(self, Decoder decoder=None, uint64_t before=UINT64_MAX):
+    def pending(self, Decoder decoder=None, uint64_t since=0, uint64_t before=UINT64_MAX):
         """How many buffers with records CUPTI still holds, in one decoder's window or in all.
 
-        Only those with a serial below `before` count.
+        Only those with a serial from `since` up to `before` count.
         """
         cdef Lane* lane = self.locked()
         cdef Window* window = self.find(decoder)[0]
         cdef Buffer* buffer = lane.lent.first
         cdef size_t count = 0
-        cdef uint64_t first = window.first if window else 0
+        cdef uint64_t first = max(window.first, since) if window else since
         while buffer and buffer.serial < min(before, window.last if window else before):
             count += buffer.serial >= first and peek(buffer.data, 8) != 0
             buffer = buffer.next

@@ -6,7 +6,7 @@ from libc.string cimport memcmp, memcpy, memset
 from posix.unistd cimport getpid
 
 from cuda_monitor._native.guards cimport launched_name
-from cuda_monitor._native.memory cimport SLACK, block_extend, block_take
+from cuda_monitor._native.memory cimport SLACK, block_extend, block_free, block_take
 from cuda_monitor._native.plan cimport (
     CALL_NAME,
     HIGH_HALF,
@@ -68,15 +68,15 @@ cdef class Decoder:
         if self.pid != getpid():
             return  # The fork may have caught the decoding thread halfway through a change.
         for i in range(MAX_KINDS):
-            free(self.tables[i].block.data)
+            block_free(&self.tables[i].block)
             free(self.wanted[i].columns)
             free(self.wanted[i].call_names)
             plan_clear(&self.programs[0].plans[i])
             plan_clear(&self.programs[1].plans[i])
         free(self.programs[0].layout)
         free(self.programs[1].layout)
-        free(self.strings.text.data)
-        free(self.strings.slots.data)
+        block_free(&self.strings.text)
+        block_free(&self.strings.slots)
 
     def add_table(self, size_t row_size, bint timed):
         """Add a table, and return its index. A `timed` row begins with `start` and `end`."""
@@ -289,7 +289,8 @@ cdef class Decoder:
         if plan.step_count:
             run.cache = self.cache
             run.string_source, run.string_target = plan.steps[0].source, plan.steps[0].target
-        copy_run(plan.move_count, run, &cursor, min(room, <size_t>(last - record) // run.stride + 1))
+        cdef size_t left = (last - record) // run.stride + 1
+        copy_run(plan.move_count, run, &cursor, min(room, left))
         block.used = cursor.row - block.data
         table.last_start, table.tidy = cursor.last_start, cursor.tidy
         return cursor.record

@@ -19,6 +19,7 @@ cdef struct Guards:
 
 
 cdef void guards_clear(Guards* guards) noexcept nogil
+cdef void forget_graphs(Guards* guards) noexcept nogil
 cdef void guards_configure(
     Guards* guards, size_t subscriber, bint is_v2, kernel_launches, graph_launches
 ) except *

@@ -58,16 +58,23 @@ pthread_mutex_init(&lock, NULL)
 
 cdef void guards_clear(Guards* guards) noexcept nogil:
     """A callback that began before unsubscribing may still be running: leave it what it reads."""
-    global users, has_noted
+    global users, has_noted, slots_used, copies_used
     atomic_set(&guards.noting_names, False)
-    atomic_set(&guards.guarding_graphs, False)
-    atomic_set(&guards.met_old_graph, False)
+    forget_graphs(guards)
     pthread_mutex_lock(&lock)
     users -= guards.in_use
     guards.in_use = False
     if has_noted and not users:
         memset(recent, 0, sizeof(recent))  # Correlation ids start again if CUPTI is finalized.
-        has_noted = False
+        memset(slots, 0, sizeof(slots))
+        has_noted, slots_used, copies_used = False, 0, 1
+    pthread_mutex_unlock(&lock)
+
+
+cdef void forget_graphs(Guards* guards) noexcept nogil:
+    atomic_set(&guards.guarding_graphs, False)
+    atomic_set(&guards.met_old_graph, False)
+    pthread_mutex_lock(&lock)
     free(guards.new_graphs)
     guards.new_graphs = NULL
     guards.new_graph_count = 0

@@ -26,4 +26,5 @@ cdef struct Block:
 
 
 cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil
+cdef void block_free(Block* block) noexcept nogil
 cdef object block_take(Block* block, Budget budget)

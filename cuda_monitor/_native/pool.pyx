@@ -6,7 +6,9 @@ from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_
 
 from cuda_monitor._native.memory cimport SLACK
 
-cdef size_t MOST_IDLE = 8
+# CUPTI returns buffers in bursts, and making them anew costs the launching thread page faults.
+cdef size_t MOST_IDLE = 48
+cdef size_t PAGE = 4 << 10
 
 
 cdef void queue_push(Queue* queue, Buffer* buffer) noexcept nogil:
@@ -38,13 +40,17 @@ cdef Buffer* queue_remove(Queue* queue, const uint8_t* data) noexcept nogil:
 cdef Buffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil:
     """A buffer whose first bytes are zero, or null if that would take the pool past `limit`."""
     cdef Buffer* buffer = pool.idle
+    cdef size_t size = pool.buffer_size
+    # Each flush strands a nearly empty buffer behind unfinished work. Make those go further.
+    if pool.allocated >= limit // 8:
+        size = max(size // 16 // PAGE * PAGE, PAGE)
     if buffer:
         pool.idle = buffer.next
         pool.idle_count -= 1
         memset(buffer.data, 0, 8)
-    elif pool.allocated + pool.buffer_size <= limit:
-        buffer = allocate(pool.buffer_size)
-        pool.allocated += pool.buffer_size if buffer else 0
+    elif pool.allocated + size <= limit:
+        buffer = allocate(size)
+        pool.allocated += size if buffer else 0
     if buffer:
         buffer.serial = pool.next_serial
         buffer.filled = 0

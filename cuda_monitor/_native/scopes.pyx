@@ -6,10 +6,9 @@ The GIL guards everything here.
 cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
-from cuda_monitor._native.memory cimport Block, Budget, block_extend, block_take
+from cuda_monitor._native.memory cimport Block, Budget, block_extend, block_free, block_take
 from cuda_monitor._native.system cimport forget_thread, now, pthread_atfork, this_thread
 
 import sys
@@ -286,8 +285,8 @@ cdef class ScopeLog:
         self.ids = {"": 0}
 
     def __dealloc__(self):
-        free(self.ranges.data)
-        free(self.runs.data)
+        block_free(&self.ranges)
+        block_free(&self.runs)
 
     def start(self):
         """Log every scope that closes from now on."""

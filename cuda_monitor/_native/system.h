@@ -2,7 +2,6 @@
 #ifndef CUDA_MONITOR_SYSTEM_H
 #define CUDA_MONITOR_SYSTEM_H
 
-#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
@@ -63,10 +62,8 @@ static inline void cm_prefault(uint8_t *from, size_t size) {
 #endif
 }
 
-/* The whole of an allocation, so that the allocator can still remap it in one piece. */
-static inline void cm_prefer_huge_pages(uint8_t *block) {
-    uintptr_t offset = (uintptr_t)block % (uintptr_t)getpagesize();
-    madvise(block - offset, malloc_usable_size(block) + offset, MADV_HUGEPAGE);
+static inline void cm_prefer_huge_pages(uint8_t *mapping, size_t size) {
+    madvise(mapping, size, MADV_HUGEPAGE);
 }
 
 /* The clock of CUPTI's timestamps. */

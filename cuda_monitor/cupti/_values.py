@@ -54,6 +54,8 @@ def check(function: str, code: int, detail: str = "") -> None:
 def member(enum: type[_Enum], value: Named) -> _Enum:
     """The member with this name or value."""
     try:
+        if isinstance(value, bool):
+            raise TypeError
         return enum[value.upper()] if isinstance(value, str) else enum(operator.index(value))
     except (KeyError, ValueError, TypeError):
         raise unknown_name(enum.__name__, value, map(str.lower, enum.__members__)) from None

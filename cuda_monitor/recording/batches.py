@@ -13,9 +13,10 @@ from cuda_monitor._native.scopes import ScopeLog
 from cuda_monitor.recording import context, nvtx
 from cuda_monitor.recording.sink import Sink
 from cuda_monitor.tables import Health, Rows, Strings, StringsBuilder, Tables, schema
-from cuda_monitor.tables.container import in_time_order, join, renumber, take
+from cuda_monitor.tables.container import in_time_order, join, not_in, renumber, take
 
 _MOST_OPEN_MARKERS = 1 << 16
+_FORGOTTEN = "some GPU work came too long after its launch for its own batch to tell its scope"
 _STATIC_TABLES = ("device", "context", "stream")
 
 
@@ -39,23 +40,30 @@ class Batcher:
         arrays, tidy, health = self._sink.take(strings)
         self._widen_correlation_ids(arrays)
         for table in _STATIC_TABLES:
-            if table in arrays:  # Each monitor that starts has CUPTI list these again.
+            if len(arrays.get(table, ())):  # Each monitor that starts has CUPTI list these again.
                 arrays[table] = np.unique(arrays[table])
         own, dropped = _scope_rows(self.scopes, strings)
-        beside = self.history.context(arrays, strings)
-        if self.scopes.active:
-            still_open = ScopeLog(Budget(sys.maxsize), self._since)
-            still_open.add_open()
-            for table, rows in _scope_rows(still_open, strings)[0].items():
-                beside[table] += rows
+        earlier = self.history.context(arrays, strings, self._widen)
+        open_log = ScopeLog(Budget(sys.maxsize), self._since)
+        if is_settled is not None:
+            open_log.add_open()
+        still_open, _ = _scope_rows(open_log, strings)
         if self._sink.selection.nvtx and "marker" in arrays:
             closed, waiting = self._pair_markers(arrays, strings)
             own["ranges"].append(closed)
-            (beside if is_settled else own)["ranges"].append(nvtx.open_ranges(waiting, now))
+            (still_open if is_settled else own)["ranges"].append(nvtx.open_ranges(waiting, now))
         arrays.update(context.merge(own))
         batch = Tables.build(arrays, strings.build(), health + Health(dropped), tidy=tidy)
-        neighbours = {t: in_time_order(rows) for t, rows in context.merge(beside).items()}
-        self.history.add(batch, is_settled or (lambda: True))
+        parts = {table: rows + still_open.get(table, []) for table, rows in earlier.items()}
+        neighbours = {
+            table: in_time_order(rows if table == "api_calls" else not_in(rows, batch[table]))
+            for table, rows in context.merge(parts).items()
+        }
+        if is_settled is None:
+            self._markers = None
+            self.history.clear()
+        elif not self.history.add(batch, context.merge(still_open), is_settled):
+            batch = replace(batch, health=batch.health + Health(notes=(_FORGOTTEN,)))
         return replace(batch, context=neighbours)
 
     def _pair_markers(self, arrays: dict[str, Rows], strings: StringsBuilder) -> tuple[Rows, Rows]:
@@ -78,9 +86,12 @@ class Batcher:
             if "correlation_id" in (rows.dtype.names or ()):
                 latest = int(rows["correlation_id"][-1])
                 self._latest_correlation = max(self._latest_correlation, latest)
-        calls = arrays.get("api_calls")
+        if "api_calls" in arrays:
+            self._widen(arrays["api_calls"])
+
+    def _widen(self, calls: Rows) -> None:
         near = self._latest_correlation
-        if near >> 32 and calls is not None and "correlation_id" in (calls.dtype.names or ()):
+        if near >> 32 and "correlation_id" in (calls.dtype.names or ()):
             low = calls["correlation_id"].astype(np.uint32) - np.uint32(near & 0xFFFFFFFF)
             calls["correlation_id"] = low.view(np.int32).astype(np.int64) + near
 

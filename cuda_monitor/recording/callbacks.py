@@ -49,6 +49,12 @@ class Callbacks:
         """Call after enabling it."""
         self._switch(CallbackDomain.RESOURCE, ResourceCallback.GRAPHEXEC_CREATED, True)
 
+    def forget_graphs(self) -> None:
+        """Call after disabling it: whatever is instantiated from now on is old to the next."""
+        self._switch(CallbackDomain.RESOURCE, ResourceCallback.GRAPHEXEC_CREATED, False)
+        self._collector.forget_graphs()
+        self._guarding_graphs = False
+
     def log_calls(self, on: bool) -> None:
         """Log the essential API calls, or stop."""
         if on == self._logging:

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from cuda_monitor.tables import Rows, Strings, StringsBuilder, Tables, schema
-from cuda_monitor.tables.container import join, take
+from cuda_monitor.tables.container import distinct, join, take
 
 HOST_TABLES = ("api_calls", "ranges", "task_runs")
+_BATCH_OVERHEAD = 4096
 _CALL_COLUMNS = {"start", "correlation_id"}
 
 
 def adopt(table: str, rows: Rows, old: Strings, new: StringsBuilder) -> Rows:
     """Move the strings that `rows` use into another table, changing the rows in place."""
     for name in schema.string_columns(table, rows.dtype.names or ()):
-        used, inverse = np.unique(rows[name], return_inverse=True)
-        rows[name] = new.add_all(old[i] for i in used.tolist())[inverse]
+        used = distinct(rows[name])
+        rows[name] = new.add_all(old[i] for i in used.tolist())[np.searchsorted(used, rows[name])]
     return rows
 
 
-class _Earlier(NamedTuple):
+@dataclass
+class _Earlier:
     tables: Tables
     is_settled: Callable[[], bool]
     size: int
+    was_settled: bool = False
 
 
 class History:
@@ -34,17 +36,17 @@ class History:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._batches: deque[_Earlier] = deque()
-        self._settled = 0
+        self._batches: list[_Earlier] = []
 
     def note_settled(self) -> None:
-        """Call before taking a batch: it will hold the last GPU rows of those settled by now."""
-        self._settled = 0
-        while self._settled < len(self._batches) and self._batches[self._settled].is_settled():
-            self._settled += 1
+        """Call before a batch's flush: it will hold the last GPU rows of those settled by now."""
+        for earlier in self._batches:
+            earlier.was_settled = earlier.is_settled()
 
-    def context(self, arrays: Mapping[str, Rows], strings: StringsBuilder) -> dict[str, list[Rows]]:
-        """The earlier rows that these arrays may need."""
+    def context(
+        self, arrays: Mapping[str, Rows], strings: StringsBuilder, widen: Callable[[Rows], None]
+    ) -> dict[str, list[Rows]]:
+        """The earlier rows that these arrays may need. `widen` updates calls' correlation ids."""
         found: dict[str, list[Rows]] = {table: [] for table in HOST_TABLES}
         calls = arrays.get("api_calls")
         if not self._batches or calls is None or not set(calls.dtype.names or ()) >= _CALL_COLUMNS:
@@ -53,6 +55,8 @@ class History:
         def collect(table: str, column: str, lowest: list[int]) -> None:
             for earlier in self._batches if lowest else ():
                 rows = earlier.tables[table]
+                if table == "api_calls":
+                    widen(rows)
                 if len(index := np.flatnonzero(rows[column] >= min(lowest))):
                     rows = adopt(table, take(rows, index), earlier.tables.strings, strings)
                     found[table].append(rows)
@@ -64,17 +68,25 @@ class History:
         collect("task_runs", "end", since)
         return found
 
-    def add(self, batch: Tables, is_settled: Callable[[], bool]) -> None:
-        """Remember a batch, and forget those that are no longer needed or do not fit."""
-        for _ in range(self._settled):
-            self._batches.popleft()
-        self._settled = 0
-        host = {table: batch[table] for table in HOST_TABLES if len(batch[table])}
-        if host and "api_calls" in batch.arrays:
+    def add(
+        self, batch: Tables, still_open: Mapping[str, Rows], is_settled: Callable[[], bool]
+    ) -> bool:
+        """Remember a batch and its open scopes. False if one that is still needed had to go."""
+        self._batches = [earlier for earlier in self._batches if not earlier.was_settled]
+        parts = {t: [batch[t], *([still_open[t]] if t in still_open else [])] for t in HOST_TABLES}
+        if "api_calls" in batch.arrays and (host := merge(parts)):  # Copies: users edit theirs.
             kept = Tables(host, batch.strings)
-            self._batches.append(_Earlier(kept, is_settled, kept.nbytes))
-        while sum(earlier.size for earlier in self._batches) > self._max_bytes:
-            self._batches.popleft()
+            self._batches.append(_Earlier(kept, is_settled, kept.nbytes + _BATCH_OVERHEAD))
+        whole = True
+        size = sum(earlier.size for earlier in self._batches)
+        while size > self._max_bytes:
+            oldest = self._batches.pop(0)
+            size -= oldest.size
+            whole &= oldest.is_settled()
+        return whole
+
+    def clear(self) -> None:
+        self._batches = []
 
 
 def merge(parts: Mapping[str, list[Rows]]) -> dict[str, Rows]:

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 
 from cuda_monitor._support import warn
 from cuda_monitor.recording.recorder import Recorder
+from cuda_monitor.recording.threads import Deadline, new_lock
 from cuda_monitor.tables import Health, Tables, concat
 from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:
     from cuda_monitor.formats.store import TraceWriter
+
+_LEAST_PATIENCE = 5.0
 
 
 class Delivery:
@@ -32,7 +35,7 @@ class Delivery:
         self._on_batch = on_batch
         self._interval = interval
         self._turn = threading.RLock()  # One batch at a time, in order.
-        self._writing = threading.RLock()
+        self._writing = new_lock()
         self._stopping = threading.Event()
         self._unwritten: list[Tables] = []
         self._reported: set[type[BaseException]] = set()
@@ -42,12 +45,14 @@ class Delivery:
     def deliver(self) -> None:
         """Send a batch now. With no consumer left, rows stay in the monitor."""
         with self._turn:
-            if self._on_batch is None and self._writer is None:
-                return
-            batch = self.take(keep_if_unwritten=self._on_batch is None)
+            with self._writing:
+                on_batch = self._on_batch
+                if on_batch is None and self._writer is None:
+                    return
+                batch = self.take(keep_if_unwritten=on_batch is None)
             try:
-                if self._on_batch is not None:
-                    self._on_batch(Trace(batch))
+                if on_batch is not None:
+                    on_batch(Trace(batch))
             except BaseException as error:
                 if type(error) not in self._reported:
                     self._reported.add(type(error))
@@ -69,14 +74,19 @@ class Delivery:
         """Whether this call comes from the background thread."""
         return threading.current_thread() is self._thread
 
-    def finish(self, timeout: float | None) -> Tables:
-        """Send the last batch, and return what no consumer got, with the run's total health."""
+    def send_last(self, deadline: Deadline) -> None:
+        """Have the thread send the last batch and end. A consumer that is stuck is left behind."""
         self._stopping.set()
-        if not self.is_caller():
-            self._thread.join(timeout and min(timeout, threading.TIMEOUT_MAX))
-        # The thread is still there if on_batch is stuck, or is what called stop().
-        on_batch, self._on_batch = self._on_batch, None
+        self._thread.join(_LEAST_PATIENCE)
+        while self._thread.is_alive() and not deadline.has_passed:
+            self._thread.join(0.05)
+
+    def finish(self) -> Tables:
+        """Close the output, and return what no consumer got, with the run's total health."""
+        self._stopping.set()
         with self._writing:
+            # The thread is still there if on_batch is stuck, or is what called stop().
+            on_batch, self._on_batch = self._on_batch, None
             rest = self.take()
             if self._writer is not None and on_batch is None:
                 rest = replace(rest, arrays={k: rows[:0] for k, rows in rest.arrays.items()})

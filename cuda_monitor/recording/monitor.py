@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import _thread
-import atexit
+import inspect
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
+import numpy as np
+
 from cuda_monitor._errors import UnavailableError, UsageError
-from cuda_monitor._support import warn
 from cuda_monitor.recording import selection
 from cuda_monitor.recording.delivery import Delivery
 from cuda_monitor.recording.recorder import Recorder
-from cuda_monitor.tables import Health, Tables
+from cuda_monitor.recording.run import EXIT_TIMEOUT, Run
+from cuda_monitor.recording.threads import Deadline
+from cuda_monitor.tables import Health
 from cuda_monitor.trace import Trace
 
 _SMALLEST_MEMORY = 64 << 10
 _TIMEOUT = 30.0
-_EXIT_TIMEOUT = 5.0
-_COLLECTION_WAIT = 0.5
-_LEAST_CONSUMER_TIMEOUT = 5.0
+_NUMBERS = (int, float, np.integer, np.floating)
 
 
 class Monitor:
@@ -47,16 +46,16 @@ class Monitor:
         on_batch: Callable[[Trace], object] | None = None,
         interval: float = 1.0,
     ) -> None:
-        if not isinstance(max_memory, int | float) or not _SMALLEST_MEMORY <= max_memory < 1 << 62:
+        if not isinstance(max_memory, _NUMBERS) or not _SMALLEST_MEMORY <= max_memory < 1 << 62:
             raise UsageError(
                 f"max_memory is a number of bytes, at least {_SMALLEST_MEMORY}, not {max_memory!r}."
             )
-        if not isinstance(interval, int | float) or not 0 < interval <= threading.TIMEOUT_MAX:
+        if not isinstance(interval, _NUMBERS) or not 0 < interval <= threading.TIMEOUT_MAX:
             raise UsageError(f"interval is a number of seconds above 0, not {interval!r}.")
-        if not isinstance(output, str | os.PathLike | None):
+        if not isinstance(output, str | os.PathLike | None) or "\0" in str(output):
             raise UsageError(f"output is the path of a folder, not {output!r}.")
-        if on_batch is not None and not callable(on_batch):
-            raise UsageError(f"on_batch is a function that takes a Trace, not {on_batch!r}.")
+        if inspect.iscoroutinefunction(on_batch) or not (on_batch is None or callable(on_batch)):
+            raise UsageError(f"on_batch is a plain function that takes a Trace, not {on_batch!r}.")
         self._selection = selection.parse(kinds)
         self._label = repr(kinds) if isinstance(kinds, str) else ", ".join(self._selection.tables)
         self._output = output
@@ -65,7 +64,7 @@ class Monitor:
         self._max_memory = int(max_memory)
         self._on_batch = on_batch
         self._interval = interval
-        self._run: _Run | None = None
+        self._run: Run | None = None
         self._starting = threading.Lock()
 
     def start(self) -> Self:
@@ -75,15 +74,15 @@ class Monitor:
                 raise UsageError("This monitor is recording already. Stop it, or make another.")
             recorder = Recorder(self._selection, self._max_memory)
             try:
-                self._run = _Run(self, recorder, self._delivery(recorder))
+                self._run = Run(self, recorder, self._delivery(recorder))
             except BaseException:
-                recorder.finish(0)
+                recorder.finish(Deadline(0))
                 raise
         return self
 
     def drain(self) -> Trace:
         """What has finished since the last drain. Never waits for the GPU."""
-        return Trace(self._started().take())
+        return Trace(self._started().drain())
 
     def stop(self, timeout: float | None = _TIMEOUT, *, detach: bool = False) -> Trace:
         """Wait for the launched work, and return all that was not drained or streamed away.
@@ -94,11 +93,11 @@ class Monitor:
         may be inside CUDA, or enter it, meanwhile. Where it is known to be unsafe, it warns and
         stops normally.
         """
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        if timeout is not None and not (isinstance(timeout, _NUMBERS) and timeout >= 0):
             raise UsageError(f"timeout is a number of seconds, or None, not {timeout!r}.")
         run = self._started()
         was_active = run.active
-        trace = run.stop(timeout, detach)
+        trace = run.stop(timeout, detach=detach)
         if was_active and (tool := run.recorder.member.interrupted_by):
             raise UnavailableError(
                 f"{tool} took over CUPTI while this monitor was recording, so the GPU work of that"
@@ -111,7 +110,7 @@ class Monitor:
         """What `stop` returned."""
         if self._run is None or self._run.active:
             raise UsageError("There is no trace until the monitor has stopped. Try drain().")
-        return self._run.stop(0)
+        return self._run.stop(None)
 
     @property
     def active(self) -> bool:
@@ -130,16 +129,14 @@ class Monitor:
         if error is None:
             self.stop()
         else:  # The program's own exception must arrive unchanged.
-            self._started().stop_quietly(
-                _TIMEOUT if isinstance(error, Exception) else _EXIT_TIMEOUT
-            )
+            self._started().stop_quietly(_TIMEOUT if isinstance(error, Exception) else EXIT_TIMEOUT)
 
     def __repr__(self) -> str:
         state = "recording" if self.active else "stopped" if self._run else "not started"
         where = f", to {os.fspath(self._output)!r}" if self._output else ""
         return f"<Monitor {self._label}{where}: {state}>"
 
-    def _started(self) -> _Run:
+    def _started(self) -> Run:
         if self._run is None:
             raise UsageError("This monitor has not been started. Call start(), or use `with`.")
         return self._run
@@ -173,71 +170,3 @@ class Monitor:
     @property
     def _total_health(self) -> Health:
         return self._run.recorder.total_health if self._run else Health()
-
-
-class _Run:
-    """A recording in progress. It outlives a forgotten `Monitor` just long enough to end well."""
-
-    def __init__(self, monitor: Monitor, recorder: Recorder, delivery: Delivery | None) -> None:
-        self.recorder = recorder
-        self.delivery = delivery
-        self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._trace: Trace | None = None
-        self._stopping = False
-        # The collector can run on a thread that holds our locks, so stop on another.
-        self._finalizer = weakref.finalize(monitor, self._stop_forgotten)
-        self._finalizer.atexit = False
-        atexit.register(self.stop_quietly)
-
-    @property
-    def active(self) -> bool:
-        return not self._stopping and self._pid == os.getpid()
-
-    def take(self) -> Tables:
-        if self._pid != os.getpid():
-            return _inherited()
-        return (self.delivery or self.recorder).take()
-
-    def stop(self, timeout: float | None, detach: bool = False) -> Trace:
-        if self._pid != os.getpid():
-            return Trace(_inherited())
-        # Whoever is stopping already waits for on_batch, so on_batch must not wait in turn.
-        if not self._lock.acquire(blocking=not (self.delivery and self.delivery.is_caller())):
-            return Trace(Tables(health=self.recorder.total_health))
-        try:
-            if self._trace is None:
-                self._stopping = True
-                try:
-                    self.recorder.finish(timeout, detach=detach)
-                finally:
-                    patience = None if timeout is None else max(timeout, _LEAST_CONSUMER_TIMEOUT)
-                    last = self.delivery.finish(patience) if self.delivery else self.recorder.take()
-                    self._trace = Trace(last)
-                    self._finalizer.detach()
-                    atexit.unregister(self.stop_quietly)
-            return self._trace
-        finally:
-            self._lock.release()
-
-    def stop_quietly(self, timeout: float = _EXIT_TIMEOUT) -> None:
-        try:
-            self.stop(timeout)
-        except Exception as error:
-            warn(f"The monitor did not stop cleanly: {error!r}")
-
-    def _stop_forgotten(self) -> None:
-        def stop() -> None:
-            warn("A Monitor was garbage-collected while recording, and stops. Keep a reference.")
-            self.stop_quietly()
-            stopped.release()
-
-        if self.active:
-            stopped = _thread.allocate_lock()
-            stopped.acquire()
-            _thread.start_new_thread(stop, ())
-            stopped.acquire(timeout=_COLLECTION_WAIT)
-
-
-def _inherited() -> Tables:
-    return Tables(health=Health(notes=("this monitor belongs to the parent process",)))

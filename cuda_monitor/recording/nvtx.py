@@ -61,7 +61,9 @@ def pair(markers: Rows) -> tuple[Rows, Rows]:
     starts = _flagged(markers, ActivityFlag.MARKER_START)
     ends = _flagged(markers, ActivityFlag.MARKER_END)
     instants = _flagged(markers, ActivityFlag.MARKER_INSTANTANEOUS)
-    _, began, ended = np.intersect1d(starts["id"], ends["id"], return_indices=True)
+    _, began, ended = np.intersect1d(
+        starts["id"], ends["id"], assume_unique=True, return_indices=True
+    )
     ranges = [
         _as_ranges(take(starts, began), ends["timestamp"][ended]),
         _as_ranges(instants, instants["timestamp"]),

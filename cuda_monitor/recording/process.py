@@ -92,27 +92,41 @@ def _describe(cuda: Any, ordinal: int) -> Device:
     )
 
 
-def fatal_cuda_error() -> str | None:
-    """The sticky error of this thread's context or of a live primary one, if there is any.
+def current_context() -> int:
+    """This thread's CUDA context, or 0."""
+    with suppress(RuntimeError):
+        if cuda := driver():
+            return int(cuda.cuCtxGetCurrent()[1] or 0)
+    return 0
 
-    The call that asks is safe during a graph capture, and waits for nothing.
+
+def fatal_cuda_error(context: int = 0) -> str | None:
+    """The sticky error of a context or of a live primary one, if there is any.
+
+    The call that asks waits for nothing, and leaves any thread's graph capture intact.
     """
     cuda = driver()
     if cuda is None:
         return None
     with suppress(RuntimeError):
-        stack_size = cuda.CUlimit.CU_LIMIT_STACK_SIZE
-        failed, current = cuda.cuCtxGetCurrent()
-        results = [] if failed or not int(current) else [cuda.cuCtxGetLimit(stack_size)[0]]
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        failed, mode = cuda.cuThreadExchangeStreamCaptureMode(relaxed)
+        results = [_state(cuda, cuda.CUcontext(context))] if context else []
         for device in devices():
             if cuda.cuDevicePrimaryCtxGetState(device.id)[2]:
-                failed, context = cuda.cuDevicePrimaryCtxRetain(device.id)
-                if failed:
-                    results.append(failed)
-                    continue
-                if not cuda.cuCtxPushCurrent(context)[0]:
-                    results.append(cuda.cuCtxGetLimit(stack_size)[0])
-                    cuda.cuCtxPopCurrent()
-                cuda.cuDevicePrimaryCtxRelease(device.id)
+                refused, primary = cuda.cuDevicePrimaryCtxRetain(device.id)
+                results.append(refused or _state(cuda, primary))
+                if not refused:
+                    cuda.cuDevicePrimaryCtxRelease(device.id)
+        if not failed:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
         return next((str(result.name) for result in results if result), None)
     return None
+
+
+def _state(cuda: Any, context: Any) -> Any:
+    if cuda.cuCtxPushCurrent(context)[0]:
+        return None
+    result = cuda.cuCtxGetLimit(cuda.CUlimit.CU_LIMIT_STACK_SIZE)[0]
+    cuda.cuCtxPopCurrent()
+    return result

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from cuda_monitor._errors import UnavailableError
 from cuda_monitor._native.memory import Budget
@@ -19,8 +16,9 @@ from cuda_monitor.recording import nvtx, process, scopes, session  # noqa: F401 
 from cuda_monitor.recording.batches import Batcher
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.source import Source
+from cuda_monitor.recording.threads import Deadline, new_lock
 from cuda_monitor.tables import Health, Info, Tables
-from cuda_monitor.tables.container import in_time_order
+from cuda_monitor.tables.container import distinct, in_time_order
 
 if TYPE_CHECKING:
     from cuda_monitor.recording.counters import CounterSampler
@@ -32,16 +30,15 @@ class Recorder:
     def __init__(self, selection: Selection, max_memory: int) -> None:
         self.budget = Budget(max_memory)
         self.total_health = Health()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._session = session.current()
         self._finished = False
         self._has_warned = False
+        self._mark: tuple[Source | None, int] = (None, 0)  # The first buffer of the next batch.
         self._progress: tuple[object, float] = (None, 0.0)
         self._counters: CounterSampler | None = None
         library.load()
-        # Both import modules on first use. Pay for that now, so that stopping is quick.
-        process.devices()
-        np.unique([0])
+        process.devices()  # Imports cuda-bindings: pay for that now, so that stopping is quick.
         if selection.nvtx or selection.keep_markers:
             nvtx.route_to_cupti()
         self.began = self._batch_began = time.time_ns()
@@ -50,7 +47,7 @@ class Recorder:
         try:
             self._start_extras(selection)
         except BaseException:
-            self.finish(0)
+            self.finish(Deadline(0))
             raise
 
     def _start_extras(self, selection: Selection) -> None:
@@ -73,15 +70,15 @@ class Recorder:
                 self.total_health += Health(notes=(note := f"no hardware counters: {error}",))
                 self.member.problems += Health(notes=(note,))
 
-    def finish(self, timeout: float | None, *, detach: bool = False) -> None:
-        """Wait for launched work and stop, once. What is left comes with the next `take`."""
+    def finish(self, deadline: Deadline, context: int = 0, *, detach: bool = False) -> None:
+        """Wait for launched work and stop, once. What is left comes with the next `take`.
+
+        `context` is the CUDA context of the thread that asked, to be watched for a fatal error.
+        """
         with self._lock:
             self._batcher.scopes.stop()
         try:  # Without the lock, so that a drain on another thread does not wait for the GPU.
-            self._session.leave(self.member, timeout, detach=detach)
-        except KeyboardInterrupt:
-            self.member.problems += Health(notes=("stopping was interrupted",))
-            raise
+            self._session.leave(self.member, deadline, context, detach=detach)
         finally:
             with self._lock:
                 self._finished = True
@@ -93,9 +90,16 @@ class Recorder:
         with self._lock:
             with self._session.lock:
                 self._batcher.history.note_settled()
+                source = self.member.source
+                earlier, self._mark = (
+                    self._mark,
+                    (source, source.collector.next_serial() if source else 0),
+                )
             with self._session.flushed(self.member) as source:
                 now = time.time_ns()
-                batch = self._batcher.take(now, None if self._finished else self._settler(source))
+                first = earlier[1] if earlier[0] is source else 0
+                settler = None if self._finished else self._settler(source, first)
+                batch = self._batcher.take(now, settler)
                 problems, self.member.problems = self.member.problems, Health()
             arrays = dict(batch.arrays)
             if self._counters is not None:
@@ -120,18 +124,18 @@ class Recorder:
                 return 0.0
             return time.monotonic() - self._progress[1]
 
-    def _settler(self, source: Source | None) -> Callable[[], bool]:
-        """Tells, under the session's lock, whether the buffers handed out by now are all back."""
+    def _settler(self, source: Source | None, first: int) -> Callable[[], bool]:
+        """Tells, under the session's lock, whether the buffers from `first` to now are back."""
         if source is None:
             return lambda: True
         decoder, serial = self.member.sink.decoder, source.collector.next_serial()
-        return lambda: not source.sinks or not source.collector.pending(decoder, serial)
+        return lambda: not source.sinks or not source.collector.pending(decoder, first, serial)
 
     def _account(self, health: Health) -> None:
         total = self.total_health + health
         if total != self.total_health and not self._has_warned:
             self._has_warned = True
-            advice = " Raise max_memory, or drain more often." * bool(health.dropped)
+            advice = " Raise max_memory, or take the rows sooner." * bool(health.dropped)
             warn(f"The trace is not whole: {health}. See trace.health.{advice}")
         self.total_health = total
 
@@ -140,7 +144,7 @@ class Recorder:
         for rows in (*batch.arrays.values(), *batch.context.values()):
             if len(rows) and "thread_id" in (rows.dtype.names or ()):
                 ids = rows["thread_id"]
-                thread_ids.update(np.unique(ids[1:][ids[1:] != ids[:-1]]).tolist(), [int(ids[0])])
+                thread_ids.update(distinct(ids[1:][ids[1:] != ids[:-1]]).tolist(), [int(ids[0])])
         names, workers = process.threads(thread_ids)
         cupti = library.load()
         return Info(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Generator
+from enum import Enum
 from typing import Any
 
 from cuda_monitor._errors import UsageError
@@ -15,28 +17,39 @@ from cuda_monitor.recording import tasks
 __all__ = ["scope"]
 
 
+_DEEPEST = 8
+_PRINTABLE_MODULES = ("builtins", "datetime", "decimal", "fractions", "pathlib", "uuid")
+_PRINTABLE_TYPES = ("dtype", "device")
+
+
 def _encode(metadata: dict[str, object]) -> str:
-    """Metadata as JSON. What JSON cannot hold is stored as text, and nothing raises."""
     import json
 
     try:
-        return json.dumps(metadata, default=_plain, allow_nan=False)
-    except Exception:
-        return json.dumps({key: _text(value) for key, value in metadata.items()})
+        return json.dumps(_plain(metadata, _DEEPEST))
+    except Exception as error:  # A scope must never raise into the program.
+        return json.dumps({"unreadable": type(error).__name__})
 
 
-def _plain(value: Any) -> object:
-    return value.item() if type(value).__module__ == "numpy" and not value.shape else _text(value)
-
-
-def _text(value: object) -> str:
-    # Printing a GPU array would wait for the GPU.
-    if hasattr(type(value), "__cuda_array_interface__") or hasattr(type(value), "__dlpack__"):
-        return f"<{type(value).__name__}>"
-    try:
-        return str(value)
-    except Exception:
-        return f"<{type(value).__name__}>"
+def _plain(value: Any, depth: int) -> object:
+    """A value as JSON can hold it. Printing an unknown object could wait for the GPU."""
+    kind = type(value)
+    if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        if not depth:
+            return "..."
+        if isinstance(value, dict):
+            return {str(_plain(key, 0)): _plain(item, depth - 1) for key, item in value.items()}
+        return [_plain(item, depth - 1) for item in value]
+    is_printable = kind.__module__.partition(".")[0] in _PRINTABLE_MODULES
+    return str(value) if is_printable or kind.__name__ in _PRINTABLE_TYPES else f"<{kind.__name__}>"
 
 
 def _decorate(name: str, metadata: dict[str, object], function: Any) -> Any:
@@ -57,16 +70,17 @@ def _decorate(name: str, metadata: dict[str, object], function: Any) -> Any:
         while True:
             try:
                 with scope(name, **metadata):
-                    item = advance(value)
+                    item = [advance(value)]
             except StopIteration as stop:
                 return stop.value
             try:
-                advance, value = generator.send, (yield item)
+                # Popped, so that nothing here keeps a batch alive during the next step.
+                advance, value = generator.send, (yield item.pop())
             except BaseException as error:
                 advance, value = generator.throw, error
 
-    if inspect.isasyncgenfunction(function):
-        raise UsageError("cm.scope cannot decorate an async generator: use `with` inside it.")
+    if inspect.isasyncgenfunction(function) or inspect.isclass(function):
+        raise UsageError("cm.scope cannot decorate a class or async generator: use `with` in it.")
     if inspect.iscoroutinefunction(function):
         return functools.wraps(function)(call_and_await)
     return functools.wraps(function)(iterate if inspect.isgeneratorfunction(function) else call)

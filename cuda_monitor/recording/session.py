@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from cuda_monitor.recording.sink import Sink
 from cuda_monitor.recording.source import Source
 from cuda_monitor.recording.source_classic import ClassicSource
 from cuda_monitor.recording.source_v2 import V2Source
+from cuda_monitor.recording.threads import Deadline, new_lock
 from cuda_monitor.tables import Health
 
 _HANDOVER_TIMEOUT = 30.0
@@ -51,7 +51,7 @@ class Session:
     """Starts and ends monitors' windows. A window is the run of buffers handed out during it."""
 
     def __init__(self, *, forked_while_attached: bool = False) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.attached = forked_while_attached
         self._forked_while_attached = forked_while_attached
         self._members: list[Member] = []
@@ -77,11 +77,15 @@ class Session:
             self._members.append(member)
             return member
 
-    def leave(self, member: Member, timeout: float | None, *, detach: bool = False) -> None:
-        """Wait for the work launched so far, then stop recording, even if interrupted."""
+    def leave(
+        self, member: Member, deadline: Deadline, context: int = 0, *, detach: bool = False
+    ) -> None:
+        """Wait for the work launched so far, then stop recording. Does nothing the second time."""
+        if member not in self._members:
+            return
         source, finished = member.source, False
         try:
-            finished = source is None or self._wait(member, source, timeout)
+            finished = source is None or self._wait(member, source, deadline, context)
         finally:
             with self.lock:
                 self._members.remove(member)
@@ -109,9 +113,11 @@ class Session:
         self, selection: Selection, budget: Budget, sink: Sink | None = None
     ) -> tuple[Source, Sink]:
         source = next((s for s in self._sources if s.can_serve(selection)), None)
+        is_new, attached = source is None, None
         source = source or self._open_source(selection)
-        attached = None
         try:
+            if is_new:
+                source.watch_callbacks(traced_before=self._stopped_before or len(self._sources) > 1)
             if source.sinks and not source.flush_closes_buffers:
                 _settle(source)
             attached = sink or Sink(source.fit(selection), budget, noted_names=has_stale_names())
@@ -152,7 +158,6 @@ class Session:
             source = ClassicSource(refusal)
             self._classic_only = True
         self._sources.append(source)
-        source.watch_callbacks(traced_before=self._stopped_before or len(self._sources) > 1)
         return source
 
     def _flush_all(self) -> int:
@@ -172,7 +177,7 @@ class Session:
                 " running monitor has chosen the other way. Stop it first."
             )
 
-    def _wait(self, member: Member, source: Source, timeout: float | None) -> bool:
+    def _wait(self, member: Member, source: Source, deadline: Deadline, context: int = 0) -> bool:
         """End the window, and flush until its buffers are back. False if some never come.
 
         CUPTI holds a buffer until its work has finished, on whatever device or context, so this
@@ -181,7 +186,7 @@ class Session:
         with self.lock:
             if member.source is not source:
                 return True
-            source.collector.end_window(member.sink.decoder)
+            source.end_window(member.sink)
         began = checked = time.monotonic()
         while True:
             with self.flushed(member) as current:
@@ -189,11 +194,11 @@ class Session:
                     return True
             now = time.monotonic()
             problem = None
-            if timeout is not None and now - began >= timeout:
-                problem = f"some GPU work had not finished after waiting {timeout:g} s"
+            if deadline.has_passed:
+                problem = deadline.reason
             elif now - checked >= _ERROR_CHECK_PERIOD:
                 checked = now
-                if error := process.fatal_cuda_error():
+                if error := process.fatal_cuda_error(context):
                     problem = f"the program's CUDA context failed with {error}"
             if problem:
                 member.problems += Health(notes=(problem,))
@@ -214,7 +219,7 @@ class Session:
             if alone and source.collector.pending():
                 source.flush(forced=True)
         if held := source.collector.pending(member.sink.decoder):
-            note = "records that share a buffer with unfinished work are missing"
+            note = f"{held} buffers with unfinished work are missing, each counted as one record"
             member.problems += Health(incomplete=held, notes=(note,))
         source.collector.catch_up()
         if leave_on:
@@ -276,7 +281,7 @@ class Session:
                 if member.source is not None:
                     note = "torch.profiler had CUPTI for a while, and that GPU work is missing"
                     member.problems += Health(notes=(note,))
-                    self._wait(member, member.source, _HANDOVER_TIMEOUT)
+                    self._wait(member, member.source, Deadline(_HANDOVER_TIMEOUT))
                     self._release(member)
             for source in list(self._sources):
                 self._close(source)

@@ -54,6 +54,7 @@ class Source(ABC):
         self.subscriber: Subscriber | None = None
         self.sinks: list[Sink] = []
         self.has_disabled = False
+        self._ended: set[Sink] = set()
         self._enabled: set[ActivityKind] = set()
         self._callbacks: Callbacks | None = None
         self._waiting_for_cuda: dict[ActivityKind, Selection] = {}
@@ -97,9 +98,16 @@ class Source(ABC):
             if not any(self.collector.lent_before(sink.decoder)):
                 break
 
+    def end_window(self, sink: Sink) -> None:
+        """Give `sink` no later buffer, and charge it with no later drop."""
+        self.collector.end_window(sink.decoder)
+        self.flush()
+        self._ended.add(sink)
+
     def remove(self, sink: Sink) -> None:
         """Give `sink` nothing more."""
         self.collector.remove(sink.decoder)
+        self._ended.discard(sink)
         if sink in self.sinks:
             self.sinks.remove(sink)
 
@@ -120,7 +128,7 @@ class Source(ABC):
         dropped_calls, dropped = self.collector.catch_up(), 0
         with suppress(CuptiError):
             dropped = self._dropped()
-        for sink in self.sinks:
+        for sink in set(self.sinks) - self._ended:
             sink.dropped += dropped + dropped_calls * self._logs_calls(sink.selection)
         while self._waiting_for_cuda and process.devices():
             with suppress(CuptiError):
@@ -143,6 +151,7 @@ class Source(ABC):
             if self.subscriber is not None:
                 with suppress(CuptiError):
                     self.subscriber.unsubscribe()
+        self.sinks.clear()
         self.collector.close()
 
     def needed(self, selection: Selection) -> list[ActivityKind]:
@@ -197,6 +206,8 @@ class Source(ABC):
         self.has_disabled = True
         with suppress(CuptiError):
             self._disable(kind)
+        if kind == ActivityKind.GRAPH_TRACE and self._callbacks is not None:
+            self._callbacks.forget_graphs()
 
     def _update_calls(self) -> None:
         """Have CUPTI report the calls that some sink wants, and no others."""

@@ -58,10 +58,10 @@ class _Turns:
         if not self._in_marked_turn and not self._end_is_due:
             # This turn was scheduled unwrapped, so have its end marked by the very next callback.
             self._end_is_due = True
-            self._call_soon(self._end_turn, context=Context())
-            ready = getattr(self._loop, "_ready", None)
-            if ready:
-                ready.rotate(1)
+            handle = self._call_soon(self._end_turn, context=Context())
+            if ready := getattr(self._loop, "_ready", None):
+                ready.remove(handle)
+                ready.appendleft(handle)
         return entry
 
     def leave(self) -> None:

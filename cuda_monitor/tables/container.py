@@ -110,6 +110,12 @@ def take(rows: Rows, index: NDArray[np.intp]) -> Rows:
     return _opaque(rows).take(index).view(rows.dtype)
 
 
+def distinct(values: Rows) -> Rows:
+    """The sorted distinct values. The first `numpy.unique` would import `numpy.ma`: 20 ms."""
+    values = np.sort(values)
+    return values.compress(np.append(True, values[1:] != values[:-1])[: len(values)])
+
+
 def in_time_order(rows: Rows) -> Rows:
     """The rows, stably sorted by time. The same array if they are in order already."""
     column = schema.time_column(rows.dtype.names)
@@ -169,13 +175,21 @@ def concat(parts: Sequence[Tables]) -> Tables:
 
 def not_in(context: Rows, own: Rows | None) -> Rows:
     """The latest version of each context row that is not among the trace's own rows."""
-    names = context.dtype.names or ()
-    key = next((name for name in ("id", "correlation_id") if name in names), "start")
-    _, last = np.unique(context[key][::-1], return_index=True)
-    keep = np.sort(len(context) - 1 - last) if key != "start" else np.arange(len(context))
-    if own is not None and key in (own.dtype.names or ()):
-        keep = keep[~np.isin(context[key][keep], own[key])]
-    return take(context, keep)
+    own_keys = _identities(context[:0] if own is None else own)
+    keys = np.concatenate([_identities(context), own_keys])
+    order = np.argsort(keys, kind="stable")
+    latest = order[np.append(keys[order][1:] != keys[order][:-1], True)[: len(keys)]]
+    return take(context, np.sort(latest[latest < len(context)]))
+
+
+def _identities(rows: Rows) -> NDArray[np.uint64]:
+    """What tells a call, a range or a task's run from the others of its table."""
+    names = rows.dtype.names or ()
+    if "range_id" in names:
+        spread: Rows = rows["range_id"] * np.uint64(0x9E3779B97F4A7C15)
+        return spread + rows["start"].astype(np.uint64)
+    key = next((name for name in ("id", "correlation_id", "start") if name in names), None)
+    return np.zeros(0, np.uint64) if key is None else rows[key].astype(np.uint64)
 
 
 def _merged_info(parts: Sequence[Tables]) -> Info:

@@ -95,7 +95,11 @@ def test_any_metadata_and_any_name_are_stored(gpu):
             {"odd": Unprintable(), "array": np.ones(2)},
             {"odd": "<Unprintable>", "array": "<ndarray>"},
         ),
-        ({"cycle": cycle}, {"cycle": "[[...]]"}),
+        ({"cycle": cycle}, {"cycle": [[[[[[["..."]]]]]]]}),
+        (
+            {"step": 3, "losses": [float("inf"), Unprintable()]},
+            {"step": 3, "losses": ["inf", "<Unprintable>"]},
+        ),
     ]
     with cm.Monitor("gpu") as monitor:
         for metadata, _ in cases:

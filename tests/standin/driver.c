@@ -45,6 +45,7 @@ CUresult cuCtxGetCurrent(CUcontext *context) { ANSWER(*context = pushed ? PRIMAR
 CUresult cuCtxPushCurrent(CUcontext context) { ANSWER(pushed++); }
 CUresult cuCtxPopCurrent(CUcontext *context) { ANSWER((pushed--, *context = PRIMARY)); }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 1024, standin_sticky_error; }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { ANSWER((void)mode); }
 
 #define ENTRY(function) \
     { #function, function }
@@ -66,6 +67,7 @@ static const struct {
     ENTRY(cuCtxPushCurrent),
     ENTRY(cuCtxPopCurrent),
     ENTRY(cuCtxGetLimit),
+    ENTRY(cuThreadExchangeStreamCaptureMode),
 };
 
 CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,

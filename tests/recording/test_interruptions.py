@@ -1,0 +1,157 @@
+"""Stopping and draining while signals, exit and other monitors cut in."""
+
+import os
+import signal
+import threading
+import weakref
+
+import pytest
+
+import cuda_monitor as cm
+from cuda_monitor.recording.recorder import Recorder
+from tests.recording.support import counts, names, wait_until_stopping
+from tests.standin import CLASSIC, V2
+from tests.standin.isolation import isolated, run_script
+
+
+def signal_during_next_take(number):
+    """Signal the main thread in the middle of a take, with the monitor's locks held."""
+    original = Recorder._info
+
+    def interrupt(*arguments):
+        Recorder._info = original
+        signal.pthread_kill(threading.main_thread().ident, number)
+        threading.Event().wait(0.05)
+        return original(*arguments)
+
+    Recorder._info = interrupt
+
+
+@isolated(V2)
+def test_a_drain_that_is_interrupted_leaves_its_rows_for_the_next(gpu):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    monitor = cm.Monitor().start()
+    gpu.launch(count=3)
+    signal_during_next_take(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        monitor.drain()
+    assert counts(monitor.stop()) == {"tiny": 3}
+
+
+@isolated(V2)
+def test_a_signal_handler_can_stop_a_monitor_that_is_draining(gpu, tmp_path):
+    monitor = cm.Monitor(output=tmp_path / "trace", interval=60).start()
+    signal.signal(signal.SIGTERM, lambda *_: monitor.stop(timeout=None))
+    gpu.launch(count=3)
+    signal_during_next_take(signal.SIGTERM)
+    drained = monitor.drain()
+    assert len(drained.kernels) + len(monitor.trace.kernels) == 3
+    assert counts(cm.load(tmp_path / "trace")) == {"tiny": 3}
+
+
+@isolated(V2)
+def test_a_signal_handler_can_stop_a_monitor_that_is_stopping(gpu):
+    def interrupt():
+        wait_until_stopping(gpu, monitor)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    traces = []
+    signal.signal(signal.SIGTERM, lambda *_: (gpu.release(), traces.append(monitor.stop())))
+    monitor = cm.Monitor().start()
+    gpu.hang()
+    threading.Thread(target=interrupt).start()
+    assert [monitor.stop(timeout=None)] == traces
+    assert counts(traces[0]) == {"hang": 1}
+
+
+@isolated()
+def test_stopping_leaves_no_thread_listed(gpu):
+    before = threading.enumerate()
+    with cm.Monitor(on_batch=lambda batch: None):
+        gpu.launch()
+    assert threading.enumerate() == before
+
+
+@isolated()
+def test_detaching_after_a_drain(gpu):
+    monitor = cm.Monitor().start()
+    gpu.launch("first")
+    assert counts(monitor.drain()) == {"first": 1}
+    gpu.launch("second")
+    assert counts(monitor.stop(detach=True)) == {"second": 1}
+
+
+@isolated(V2)
+def test_frequent_drains_behind_a_busy_gpu_lose_nothing(gpu):
+    with cm.Monitor("gpu") as monitor:
+        for _ in range(800):
+            gpu.hang()
+            assert not len(monitor.drain().kernels)
+        gpu.release()
+    assert counts(monitor.trace) == {"hang": 800}
+
+
+@isolated(V2)
+def test_an_nvtx_range_that_is_open_at_the_end_is_saved_once(gpu, tmp_path):
+    with cm.Monitor(output=tmp_path / "trace"):
+        gpu.range_start("epoch")
+    assert names(cm.load(tmp_path / "trace"), "ranges") == ["epoch"]
+
+
+@isolated(CLASSIC)
+def test_a_graph_made_between_two_graph_monitors_is_old_to_the_second(gpu):
+    with cm.Monitor("ranges"):
+        cm.Monitor("graph").start().stop()
+        between = gpu.instantiate()
+        with pytest.warns(cm.MonitorWarning, match="instantiated"), cm.Monitor("graph") as monitor:
+            gpu.graph("old", nodes=3, handle=between)
+    assert counts(monitor.trace) == {"old": 3}
+
+
+def test_a_forked_worker_that_never_stops_its_monitor_keeps_its_records(tmp_path):
+    done = run_script(f"""
+        import multiprocessing
+
+        def work():
+            global monitor
+            gpu = Gpu()
+            monitor = cm.Monitor(output={str(tmp_path / "trace")!r}).start()
+            gpu.launch(count=10)
+
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert counts(cm.load(tmp_path / "trace")) == {"tiny": 10}
+
+
+def test_exit_does_not_wait_for_ever_on_another_thread_s_stop():
+    done = run_script("""
+        import threading, time
+        from cuda_monitor.recording import run
+
+        run.EXIT_TIMEOUT = 0.1
+        gpu = Gpu()
+        monitor = cm.Monitor().start()
+        gpu.hang()
+        threading.Thread(target=monitor.stop, args=(None,), daemon=True).start()
+        while monitor.active:
+            time.sleep(0.01)
+    """)
+    assert done.returncode == 0
+    assert "had not finished after waiting 0.1 s" in done.stderr
+
+
+def test_a_decorated_generator_does_not_keep_its_last_item_alive():
+    class Batch:
+        pass
+
+    @cm.scope("load")
+    def batches():
+        while True:
+            yield Batch()
+
+    generator = batches()
+    batch = weakref.ref(next(generator))
+    assert batch() is None
