@@ -22,7 +22,8 @@ typedef struct {
 /* The entry of the cache that has a pointer, or else the one to put it in. Each has two places. */
 static inline cm_cached *cm_cache_entry(cm_cached *cache, uint64_t pointer) {
     cm_cached *first = cache + (pointer * UINT64_C(0x9E3779B97F4A7C15) >> (64 - CM_CACHE_BITS));
-    return first + ((first->pointer != pointer) & (first->pointer != 0));
+    if (__builtin_expect(first->pointer == pointer, 1)) return first;
+    return first + (first->pointer != 0);
 }
 
 typedef struct {
@@ -55,6 +56,8 @@ static inline __attribute__((always_inline)) void cm_copy_unrolled(
     const uint32_t kind = cm_load32(record);
     for (; most && cm_load32(record) == kind; most--) {
         uint32_t id = 0;
+        __builtin_prefetch(record + 1024);
+        __builtin_prefetch(row + 1024, 1);
         if (run.cache) {
             uint64_t pointer = cm_load64(record + run.string_source);
             const cm_cached *entry = cm_cache_entry(run.cache, pointer);
