@@ -104,7 +104,7 @@ def bench(
                 _finish(fn())
                 calls += 1
     times, kernels = split(monitor.trace._tables, separator.size, calls)
-    return Timing(times, Table.of(kernels))
+    return Timing(times, kernels.view(Table))
 
 
 def _turns(repeat: int | None) -> Iterator[int]:

@@ -17,7 +17,6 @@ from cuda_monitor.recording.delivery import Delivery
 from cuda_monitor.recording.recorder import Recorder
 from cuda_monitor.recording.run import EXIT_TIMEOUT, Run
 from cuda_monitor.recording.threads import Deadline
-from cuda_monitor.tables import Health
 from cuda_monitor.trace import Trace
 
 _SMALLEST_MEMORY = 64 << 10
@@ -166,7 +165,3 @@ class Monitor:
 
     def _memory_used(self) -> int:
         return self._run.recorder.budget.used if self._run else 0
-
-    @property
-    def _total_health(self) -> Health:
-        return self._run.recorder.total_health if self._run else Health()

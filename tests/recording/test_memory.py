@@ -43,7 +43,7 @@ def test_buffers_that_cupti_keeps_count_against_the_bound(gpu):
             assert len(monitor.drain().kernels) == 0
         assert monitor._memory_used() <= BOUND
         gpu.release()
-    assert 0 < monitor._total_health.dropped == 100 - len(monitor.trace.kernels)
+    assert 0 < monitor._run.recorder.total_health.dropped == 100 - len(monitor.trace.kernels)
 
 
 @isolated()
