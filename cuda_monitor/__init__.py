@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any
 
 from cuda_monitor._errors import (
@@ -53,6 +56,23 @@ _HOMES = {
     "load_ipython_extension": "notebook",
     "scope": "recording.scopes",
 }
+
+
+def _built_copy() -> str:
+    """The folder of this package if it is compiled, or else that of an installed copy.
+
+    Python looks in the current folder first, so after `pip install .` it finds the bare sources.
+    """
+    for folder in (*__path__, *(os.path.join(entry, __name__) for entry in map(str, sys.path))):
+        if PathFinder.find_spec("scopes", [os.path.join(folder, "_native")]):
+            return folder
+    raise ImportError(
+        f"The sources in {__path__[0]} have not been built for this Python."
+        " Run `pip install .` or `pip install -e .` in the folder above them."
+    )
+
+
+__path__[:] = [_built_copy()]
 
 
 def _resolve(name: str) -> Any:
