@@ -6,16 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cuda_monitor.tables import Rows
-
 
 class Table(np.recarray[Any, np.dtype[Any]]):
     """A record array that shows as a table in a terminal and in a notebook."""
-
-    @classmethod
-    def of(cls, rows: Rows) -> Table:
-        """A view of `rows`."""
-        return rows.view(cls)
 
     def _is_tabular(self) -> bool:
         # numpy keeps the subclass through reshapes and views, which are no longer tables.
