@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import _thread
 import math
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+_THREAD_END_WAIT = 0.01
 _locks: set[weakref.ref[Any]] = set()
 
 
@@ -36,6 +38,7 @@ class Errand:
     def __init__(self, function: Callable[[], object]) -> None:
         self._error: BaseException | None = None
         self._done = False
+        self._task = ""
         self._running = _thread.allocate_lock()
         self._running.acquire()
         try:
@@ -48,10 +51,15 @@ class Errand:
         """Wait for the function, and raise what it raised."""
         if not self._done:
             self._running.acquire(timeout=-1 if timeout is None else timeout)
+        # Let the thread end too, so that nothing of it is left when the caller goes on or exits.
+        deadline = Deadline(_THREAD_END_WAIT)
+        while self._done and os.path.exists(self._task) and not deadline.has_passed:
+            time.sleep(0)
         if self._error is not None:
             raise self._error
 
     def _run_on_own_thread(self, function: Callable[[], object]) -> None:
+        self._task = f"/proc/self/task/{threading.get_native_id()}"
         self._run(function)
         # Joining a thread makes `threading` list this one, and before 3.13 it does so for good.
         vars(threading)["_active"].pop(threading.get_ident(), None)
