@@ -25,6 +25,7 @@ from cuda_monitor.recording.threads import Deadline, new_lock
 from cuda_monitor.tables import Health
 
 _HANDOVER_TIMEOUT = 30.0
+_QUIET_SECONDS = 0.005
 _ERROR_CHECK_PERIOD = 0.25
 _OLD_GRAPH = (
     "a graph instantiated before the monitor started was replayed, which ended graph-level"
@@ -95,8 +96,7 @@ class Session:
                 if detach and not obstacle:
                     self._finalize(member)
                 else:
-                    # CUPTI 12 waits for the GPU when a kind is disabled.
-                    self._release(member, leave_on=not finished and library.load().is_cuda_12)
+                    self._release(member, leave_on=not _can_disable(member.source))
 
     @contextmanager
     def flushed(self, member: Member, *, forced: bool = False) -> Iterator[Source | None]:
@@ -297,6 +297,15 @@ class Session:
                         member.records = member.source.records
                     except Error as error:
                         member.problems += Health(notes=(f"recording did not resume: {error}",))
+
+
+def _can_disable(source: Source | None) -> bool:
+    """Disabling a kind in CUPTI 12 waits for the GPU, and can hang while other threads launch."""
+    if source is None or not library.load().is_cuda_12:
+        return True
+    source.flush()
+    time.sleep(_QUIET_SECONDS)
+    return not source.collector.pending()
 
 
 def _settle(source: Source) -> None:
