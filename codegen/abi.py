@@ -18,7 +18,7 @@ FUNCTIONS = """
     cuptiActivityEnableRuntimeApi cuptiActivityEnableDriverApi
     cuptiActivityEnableRuntimeApi_v2 cuptiActivityEnableDriverApi_v2
     cuptiActivityPushExternalCorrelationId_v2 cuptiActivityPopExternalCorrelationId_v2
-    cuptiActivityFlushAll cuptiActivityFlushPeriod
+    cuptiActivityFlushAll
     cuptiActivityGetEnabledKinds cuptiActivityGetNextRecord
     cuptiActivityEnableLatencyTimestamps cuptiActivityEnableCudaEventDeviceTimestamps
     cuptiActivityEnableLaunchAttributes cuptiActivityEnableAllocationSource
