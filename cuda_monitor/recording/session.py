@@ -176,6 +176,15 @@ class Session:
                 "CUPTI traces graphs either whole or node by node, for the whole process, and a"
                 " running monitor has chosen the other way. Stop it first."
             )
+        # CUPTI 12 may have been left tracing whole graphs, which would hide their nodes.
+        for source in self._sources:
+            if modes == {False} and source.traces_whole_graphs:
+                if not _can_disable(source):
+                    raise UnavailableError(
+                        "CUPTI 12 is still tracing whole graphs, and cannot change that while the"
+                        " GPU is in use. Start this monitor when it is idle."
+                    )
+                source.stop_tracing_whole_graphs()
 
     def _wait(self, member: Member, source: Source, deadline: Deadline, context: int = 0) -> bool:
         """End the window, and flush until its buffers are back. False if some never come.

@@ -134,6 +134,13 @@ class Source(ABC):
             with suppress(CuptiError):
                 self._try_to_enable(*self._waiting_for_cuda.popitem())
 
+    @property
+    def traces_whole_graphs(self) -> bool:
+        return ActivityKind.GRAPH_TRACE in self._enabled
+
+    def stop_tracing_whole_graphs(self) -> None:
+        self._turn_off(ActivityKind.GRAPH_TRACE)
+
     def disable_all(self) -> None:
         """Make no more records. Those of work in flight still come."""
         self._waiting_for_cuda.clear()

@@ -174,3 +174,15 @@ def test_cupti_12_is_left_on_while_another_thread_launches(gpu):
         gpu.launch("later")
     assert (counts(later.trace), later.trace.health.ok) == ({"later": 1}, True)
     assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
+
+
+@isolated(CUPTI_12)
+def test_graph_level_tracing_that_was_left_on_hides_no_nodes_from_the_next_monitor(gpu):
+    monitor = cm.Monitor("graph").start()
+    gpu.hang()
+    with pytest.warns(cm.MonitorWarning, match="had not finished"):
+        monitor.stop(timeout=0.01)
+    gpu.release()
+    with cm.Monitor() as later:
+        gpu.graph("node", nodes=3)
+    assert counts(later.trace) == {"node": 3}
