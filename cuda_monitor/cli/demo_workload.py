@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from cuda_monitor._errors import Error, UnavailableError
-from cuda_monitor.recording import process
+from cuda_monitor._support import import_optional
+from cuda_monitor.cupti import library
 from cuda_monitor.recording.scopes import scope
 
 LENGTH = 1 << 20
@@ -55,10 +56,12 @@ class Workload:
     """A context with the kernels loaded. Raises `UnavailableError` if there is no GPU."""
 
     def __init__(self) -> None:
-        self._cuda = cuda = process.driver()
-        if cuda is None:
-            raise UnavailableError("No NVIDIA driver was found.")
-        _ok(cuda.cuInit(0))
+        library.driver_version()
+        self._cuda = cuda = import_optional("cuda.bindings.driver", "cuda-bindings", "The demo")
+        try:
+            _ok(cuda.cuInit(0))
+        except RuntimeError as error:
+            raise UnavailableError(f"cuda-bindings cannot use this driver: {error}") from error
         _ok(cuda.cuCtxSetCurrent(_ok(cuda.cuDevicePrimaryCtxRetain(0))))
         self._module = _ok(cuda.cuModuleLoadData(_PTX + b"\0"))
         self._stream = _ok(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))

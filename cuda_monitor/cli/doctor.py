@@ -9,7 +9,7 @@ import platform
 from cuda_monitor import __version__
 from cuda_monitor._errors import Error, UnavailableError
 from cuda_monitor.cli import demo_workload
-from cuda_monitor.cupti import _abi, _locate, library
+from cuda_monitor.cupti import _abi, _driver, _locate, library
 from cuda_monitor.recording import process
 from cuda_monitor.recording.monitor import Monitor
 
@@ -44,14 +44,11 @@ def _check_driver() -> None:
         _row("installed", path)
     version = library.driver_version()
     _row("driver", f"supports CUDA {version // 1000}.{version % 1000 // 10}")
-    cuda = process.driver()
-    if cuda is None:
-        raise UnavailableError("cuda-bindings cannot be used: pip install cuda-bindings")
-    if failure := cuda.cuInit(0)[0]:
+    if failure := _driver.initialise():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         hint = "" if visible is None else f", and that CUDA_VISIBLE_DEVICES={visible!r} names it"
         raise UnavailableError(
-            f"CUDA does not start ({failure.name}). Check that nvidia-smi lists a GPU{hint}."
+            f"CUDA does not start ({failure}). Check that nvidia-smi lists a GPU{hint}."
         )
     for device in process.devices():
         facts = f"compute capability {device.compute_capability}, {device.memory_bytes >> 20} MiB"

@@ -38,7 +38,6 @@ class Recorder:
         self._progress: tuple[object, float] = (None, 0.0)
         self._counters: CounterSampler | None = None
         library.load()
-        process.devices()  # Imports cuda-bindings: pay for that now, so that stopping is quick.
         if selection.nvtx or selection.keep_markers:
             nvtx.route_to_cupti()
         self.began = self._batch_began = time.time_ns()

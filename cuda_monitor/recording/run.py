@@ -10,7 +10,7 @@ import weakref
 from contextlib import suppress
 
 from cuda_monitor._support import warn
-from cuda_monitor.recording import process
+from cuda_monitor.cupti import _driver
 from cuda_monitor.recording.delivery import Delivery
 from cuda_monitor.recording.recorder import Recorder
 from cuda_monitor.recording.threads import Deadline, Errand, holds_a_lock, new_lock
@@ -87,7 +87,7 @@ class Run:
 
     def _begin_stopping(self, timeout: float | None, detach: bool) -> Errand:
         self._deadline.shorten(timeout)
-        context, by_consumer = process.current_context(), self._is_consumer()
+        context, by_consumer = _driver.current_context(), self._is_consumer()
         self._stopping = True
         return Errand(lambda: self._end(context, detach, by_consumer))
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from cuda_monitor._errors import CuptiError, Error, UnavailableError, UsageError
 from cuda_monitor._native.memory import Budget
 from cuda_monitor._support import warn
-from cuda_monitor.cupti import _control, _subscriber, library
+from cuda_monitor.cupti import _control, _driver, _subscriber, library
 from cuda_monitor.cupti._enums import ActivityKind, Result
-from cuda_monitor.recording import process, rivals, torch_profiler
+from cuda_monitor.recording import rivals, torch_profiler
 from cuda_monitor.recording.callbacks import has_stale_names
 from cuda_monitor.recording.pump import Pump
 from cuda_monitor.recording.selection import Selection
@@ -207,7 +207,7 @@ class Session:
                 problem = deadline.reason
             elif now - checked >= _ERROR_CHECK_PERIOD:
                 checked = now
-                if error := process.fatal_cuda_error(context):
+                if error := _driver.fatal_error(context):
                     problem = f"the program's CUDA context failed with {error}"
             if problem:
                 member.problems += Health(notes=(problem,))

@@ -35,6 +35,22 @@ def test_a_kernel_belongs_to_the_scope_that_launched_it_not_the_one_open_when_it
     assert counts(trace, "ranges") == {"outer": 1, "inner": 1, "waiting": 1}
 
 
+def test_a_runtime_graph_launch_keeps_its_scope_in_later_monitors():
+    import torch
+
+    x = torch.zeros(8, device="cuda").add_(1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.add_(1).add_(1)
+    for kinds in 2 * ["default", ["kernels", "api_calls"]]:
+        with cm.Monitor(kinds) as monitor:
+            for name in "first", "second":
+                with cm.scope(name):
+                    graph.replay()
+            x.add_(1)
+        assert paths(monitor.trace) == ["first", "first", "second", "second", ""]
+
+
 @pytest.mark.gpu(cupti12=True)
 def test_scope_edges_are_sharp_between_back_to_back_launches():
     gpu = Gpu()

@@ -3,7 +3,6 @@
 #include <cuda.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 CUresult standin_sticky_error;
 static int initialised;
@@ -19,6 +18,11 @@ CUresult cuDriverGetVersion(int *version) {
     const char *wanted = getenv("STANDIN_DRIVER_VERSION");
     *version = wanted ? atoi(wanted) : 13000;
     return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char **name) {
+    *name = error == CUDA_ERROR_LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : NULL;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuDeviceGetCount(int *count) { ANSWER(*count = 1); }
@@ -46,36 +50,3 @@ CUresult cuCtxPushCurrent(CUcontext context) { ANSWER(pushed++); }
 CUresult cuCtxPopCurrent(CUcontext *context) { ANSWER((pushed--, *context = PRIMARY)); }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 1024, standin_sticky_error; }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { ANSWER((void)mode); }
-
-#define ENTRY(function) \
-    { #function, function }
-static const struct {
-    const char *name;
-    void *function;
-} ENTRIES[] = {
-    ENTRY(cuInit),
-    ENTRY(cuDriverGetVersion),
-    ENTRY(cuDeviceGetCount),
-    ENTRY(cuDeviceGet),
-    ENTRY(cuDeviceGetName),
-    ENTRY(cuDeviceTotalMem),
-    ENTRY(cuDeviceGetAttribute),
-    ENTRY(cuDevicePrimaryCtxGetState),
-    ENTRY(cuDevicePrimaryCtxRetain),
-    ENTRY(cuDevicePrimaryCtxRelease),
-    ENTRY(cuCtxGetCurrent),
-    ENTRY(cuCtxPushCurrent),
-    ENTRY(cuCtxPopCurrent),
-    ENTRY(cuCtxGetLimit),
-    ENTRY(cuThreadExchangeStreamCaptureMode),
-};
-
-CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
-                          CUdriverProcAddressQueryResult *status) {
-    *function = NULL;
-    for (size_t i = 0; i < sizeof ENTRIES / sizeof *ENTRIES; i++)
-        if (!strcmp(ENTRIES[i].name, name)) *function = ENTRIES[i].function;
-    if (status)
-        *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
-    return CUDA_SUCCESS;
-}

@@ -21,7 +21,7 @@ from tests.standin import CLASSIC, V2, build
 from tests.standin.gpu import Gpu
 
 TIME_LIMIT = 60
-PRELOADED = [__name__, "cuda_monitor.recording.monitor", "cuda.bindings.driver", "numpy.testing"]
+PRELOADED = [__name__, "cuda_monitor.recording.monitor", "numpy.testing"]
 PRELUDE = "import cuda_monitor as cm\nfrom tests.standin.gpu import Gpu\n"
 
 

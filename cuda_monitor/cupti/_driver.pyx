@@ -1,0 +1,142 @@
+"""The few questions that recording puts to the CUDA driver. Only `initialise` starts CUDA.
+
+Importing cuda-bindings for them would be most of the time of a first `start()`, and megabytes.
+"""
+
+from libc.stdint cimport uintptr_t
+
+cdef extern from *:
+    """
+    #include <cuda.h>
+    #include <dlfcn.h>
+
+    static CUresult cm_no_driver() { return CUDA_ERROR_NOT_FOUND; }
+
+    static void* cm_driver_function(const char* name) {
+        void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
+        void* function = driver ? dlsym(driver, name) : NULL;
+        if (driver) dlclose(driver);
+        return function ? function : (void*)cm_no_driver;
+    }
+
+    /* In two steps, so that cuda.h turns the name into that of the function's present version. */
+    #define CM_TEXT(name) #name
+    #define CM_DRIVER(name) ((__typeof__(&name))cm_driver_function(CM_TEXT(name)))
+    """
+
+cdef extern from * nogil:
+    ctypedef void* CUcontext
+    ctypedef enum CUresult:
+        CUDA_SUCCESS
+    ctypedef enum CUlimit:
+        CU_LIMIT_STACK_SIZE
+    ctypedef enum CUstreamCaptureMode:
+        CU_STREAM_CAPTURE_MODE_RELAXED
+    ctypedef enum CUdevice_attribute:
+        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+
+    CUresult init "CM_DRIVER(cuInit)" (unsigned)
+    CUresult get_error_name "CM_DRIVER(cuGetErrorName)" (CUresult, const char**)
+    CUresult get_count "CM_DRIVER(cuDeviceGetCount)" (int*)
+    CUresult get_device "CM_DRIVER(cuDeviceGet)" (int*, int)
+    CUresult get_name "CM_DRIVER(cuDeviceGetName)" (char*, int, int)
+    CUresult get_memory "CM_DRIVER(cuDeviceTotalMem)" (size_t*, int)
+    CUresult get_attribute "CM_DRIVER(cuDeviceGetAttribute)" (int*, CUdevice_attribute, int)
+    CUresult get_primary_state "CM_DRIVER(cuDevicePrimaryCtxGetState)" (int, unsigned*, int*)
+    CUresult retain_primary "CM_DRIVER(cuDevicePrimaryCtxRetain)" (CUcontext*, int)
+    CUresult release_primary "CM_DRIVER(cuDevicePrimaryCtxRelease)" (int)
+    CUresult get_current "CM_DRIVER(cuCtxGetCurrent)" (CUcontext*)
+    CUresult push "CM_DRIVER(cuCtxPushCurrent)" (CUcontext)
+    CUresult pop "CM_DRIVER(cuCtxPopCurrent)" (CUcontext*)
+    CUresult get_limit "CM_DRIVER(cuCtxGetLimit)" (size_t*, CUlimit)
+    CUresult swap_capture_mode "CM_DRIVER(cuThreadExchangeStreamCaptureMode)" (
+        CUstreamCaptureMode*
+    )
+
+
+def initialise():
+    """Initialise CUDA. Returns the name of the error, or None."""
+    with nogil:
+        result = init(0)
+    return error_name(result)
+
+
+def device_count():
+    """How many devices are visible. 0 until the program has initialised CUDA."""
+    cdef int count = 0
+    with nogil:
+        result = get_count(&count)
+    return 0 if result else count
+
+
+def describe(int ordinal):
+    """A device's name, multiprocessors, bytes of memory and compute capability."""
+    cdef char name[256]
+    cdef int device = 0, processors = 0, major = 0, minor = 0
+    cdef size_t memory = 0
+    name[0] = 0
+    with nogil:
+        get_device(&device, ordinal)
+        get_name(name, sizeof(name), device)
+        get_memory(&memory, device)
+        get_attribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)
+        get_attribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        get_attribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return name.decode("utf-8", "replace"), processors, memory, f"{major}.{minor}"
+
+
+def current_context():
+    """This thread's context, or 0."""
+    cdef CUcontext context = NULL
+    with nogil:
+        result = get_current(&context)
+    return 0 if result else <uintptr_t>context
+
+
+def fatal_error(uintptr_t context=0):
+    """The name of the sticky error of this context or of a live primary one, if there is any.
+
+    The call that asks waits for nothing, and leaves any thread's graph capture intact.
+    """
+    cdef CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED
+    cdef int count = device_count(), ordinal
+    cdef CUresult error
+    with nogil:
+        refused = swap_capture_mode(&mode)
+        error = error_of(<CUcontext>context) if context else CUDA_SUCCESS
+        for ordinal in range(count):
+            error = error or error_of_primary(ordinal)
+        if not refused:
+            swap_capture_mode(&mode)
+    return error_name(error)
+
+
+cdef CUresult error_of_primary(int ordinal) noexcept nogil:
+    cdef CUcontext context = NULL
+    cdef unsigned flags = 0
+    cdef int device = 0, active = 0
+    if get_device(&device, ordinal) or get_primary_state(device, &flags, &active) or not active:
+        return CUDA_SUCCESS
+    cdef CUresult error = retain_primary(&context, device)
+    if not error:
+        error = error_of(context)
+        release_primary(device)
+    return error
+
+
+cdef CUresult error_of(CUcontext context) noexcept nogil:
+    cdef size_t limit = 0
+    if push(context):
+        return CUDA_SUCCESS
+    cdef CUresult error = get_limit(&limit, CU_LIMIT_STACK_SIZE)
+    pop(&context)
+    return error
+
+
+cdef object error_name(CUresult result):
+    cdef const char* name = NULL
+    if result == CUDA_SUCCESS:
+        return None
+    return f"CUDA error {<int>result}" if get_error_name(result, &name) else name.decode()
