@@ -15,9 +15,10 @@ RESIDUALS = ("stopped", "detached")
 """Nothing records, but a monitor has run and was stopped, with or without `detach`."""
 
 _COMPARED = ("none", "floor", *PRESETS, "watch", *PEERS)
-TRACERS = (*_COMPARED, "floor+launches", "floor+graphs", *RESIDUALS)
+TRACERS = (*_COMPARED, "floor+launches", "floor+graphs", "floor+lean", *RESIDUALS)
 _EAGER = (*_COMPARED, "floor+launches", *RESIDUALS)
 _GRAPHED = (*_COMPARED, "floor+graphs", *RESIDUALS)
+_SUSTAINED = ("none", "floor", "floor+lean", "watch")
 BASELINE = "none"
 TWIN = " again"
 
@@ -75,7 +76,7 @@ SCHEDULES = {
     "gpu-bound": Schedule("GPT-2 training step, 16 x 1024 tokens", 1, 2, 5, 13, calibration=0),
     # Each turn outlasts the interval of the always-on layer, so that its batches are paid for.
     "sustained": Schedule(
-        "the GPU-bound step, for over a second a turn", 2, 28, 5, 36, ("none", "floor", "watch"), 0
+        "the GPU-bound step, for over a second a turn", 2, 28, 7, 66, _SUSTAINED, 0
     ),
     "graph": Schedule(f"replay of a graph of {GRAPH_NODES:,} kernels", 2, 20, 16, 12, _GRAPHED),
 }

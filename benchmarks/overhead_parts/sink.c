@@ -131,11 +131,12 @@ static void keep_only_launch_calls(void) {
     }
 }
 
-const char *sink_start(int launches, int graphs) {
+const char *sink_start(int launches, int graphs, int lean) {
     kernels = 0;
     for (size_t i = 0; i < COUNT(kinds); i++) {
         enabled[i] = kinds[i].kind == CUPTI_ACTIVITY_KIND_RUNTIME       ? launches
                      : kinds[i].kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE ? graphs
+                     : kinds[i].kind == CUPTI_ACTIVITY_KIND_MEMSET      ? !lean
                                                                         : 1;
         if (!enabled[i]) continue;
         CUpti_ActivityConfig config = {

@@ -57,7 +57,7 @@ class Floor(Tracer):
         if not self._attached:
             self._call("sink_attach", str(library.load().path).encode(), self._v2)
             self._attached = True
-        self._call("sink_start", self._extra == "launches", self._extra == "graphs")
+        self._call("sink_start", *(self._extra == each for each in ("launches", "graphs", "lean")))
 
     def stop(self) -> None:
         self._call("sink_stop", ctypes.byref(self._kernels))
@@ -97,13 +97,13 @@ class AlwaysOn(Preset):
     """Rolling statistics, metrics endpoint, flight recorder and hang detection together."""
 
     def __init__(self, records: str, folder: Path) -> None:
-        super().__init__("default", records)
+        super().__init__("lean", records)
         self._watch_class = cm.Watch
         self._folder = folder
 
     def start(self) -> None:
         self._monitor = self._watch_class(
-            self._preset, metrics_port=0, dump_dir=self._folder, slow_factor=50, hang_timeout=60
+            metrics_port=0, dump_dir=self._folder, slow_factor=50, hang_timeout=60
         ).start()
 
     def collect(self) -> int:

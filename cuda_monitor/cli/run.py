@@ -61,7 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add(
         "--preset",
-        choices=["gpu", "default", "graph", "full"],
+        choices=["gpu", "lean", "default", "graph", "full"],
         default="default",
         help="what to record (default: default)",
     )

@@ -76,13 +76,13 @@ def _devices(snapshot: Snapshot) -> Iterator[Metric]:
     yield _summary("device_kernel", "GPU time of kernels.", "device", devices, snapshot, "device")
     yield _metric(
         "device_busy_seconds_total",
-        "Time in which a kernel, copy or memset ran.",
+        "Time in which any recorded work ran.",
         ["device"],
         zip(devices, whole["busy_ns"] / 1e9, strict=True),
     )
     yield _metric(
         "device_busy_ratio",
-        "Share of the last 30 to 60 seconds in which a kernel, copy or memset ran.",
+        "Share of the last 30 to 60 seconds in which any recorded work ran.",
         ["device"],
         zip(devices, recent["busy_fraction"], strict=True),
     )

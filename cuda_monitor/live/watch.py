@@ -52,7 +52,7 @@ class Watch:
 
     def __init__(
         self,
-        kinds: Kinds = "default",
+        kinds: Kinds = "lean",
         *,
         metrics_port: int | None = None,
         metrics_host: str = "127.0.0.1",

@@ -27,9 +27,9 @@ _NUMBERS = (int, float, np.integer, np.floating)
 class Monitor:
     """Records what the GPU does between `start` and `stop`, or inside a `with` block.
 
-    `kinds` is a preset ("gpu", "default", "graph" or "full"), a list of kinds and presets, or a
-    dict from kinds to their fields. `max_memory` bounds the bytes in buffers and in rows that
-    wait to be drained; past it, records are dropped and counted.
+    `kinds` is a preset ("gpu", "lean", "default", "graph" or "full"), a list of kinds and
+    presets, or a dict from kinds to their fields. `max_memory` bounds the bytes in buffers and in
+    rows that wait to be drained; past it, records are dropped and counted.
 
     With `output` (a folder) or `on_batch` (a function of a `Trace`), a background thread hands
     the rows over every `interval` seconds.

@@ -16,7 +16,7 @@ from cuda_monitor.tables import schema
 
 Kinds = Named | Iterable[Named] | Mapping[Any, Named | Iterable[Named] | None]
 
-PRESETS = ("gpu", "default", "graph", "full")
+PRESETS = ("gpu", "lean", "default", "graph", "full")
 NVTX_COLUMNS = ("flags", "timestamp", "id", "thread_id", "name_id", "domain_id")
 
 # These change how graphs are traced, or need configuring, so "full" leaves them out.
@@ -111,7 +111,8 @@ def _kinds_of(table: str) -> frozenset[ActivityKind]:
 
 
 def _add_preset(selection: Selection, preset: str) -> None:
-    tables = ["kernels", "memcpys", "memsets"]
+    # Tracing a memset delays the GPU several times as long as tracing a kernel does.
+    tables = ["kernels", "memcpys", *["memsets"] * (preset != "lean")]
     required = {ActivityKind.CONCURRENT_KERNEL, ActivityKind.GRAPH_TRACE}
     if preset != "gpu":
         tables += ["api_calls", "overhead", *["graph_trace"] * (preset == "graph")]

@@ -217,3 +217,15 @@ def test_recording_does_not_initialise_cuda_and_reads_the_rank():
     with cm.Monitor() as monitor:
         pass
     assert (monitor.trace.info.devices, monitor.trace.info.rank) == ((), 3)
+
+
+@isolated()
+def test_the_lean_preset_attributes_kernels_and_leaves_memsets_untraced(gpu):
+    with cm.Monitor("lean") as monitor, cm.scope("step"):
+        gpu.launch()
+        gpu.copy(64)
+        gpu.memset(64)
+        assert cm.cupti.ActivityKind.MEMSET not in gpu.enabled_kinds
+    trace = monitor.trace
+    assert trace.scopes(trace.kernels).tolist() == ["step"]
+    assert (len(trace.memcpys), len(trace.memsets)) == (1, 0)
