@@ -18,7 +18,7 @@ FUNCTIONS = """
     cuptiActivityEnableRuntimeApi cuptiActivityEnableDriverApi
     cuptiActivityEnableRuntimeApi_v2 cuptiActivityEnableDriverApi_v2
     cuptiActivityPushExternalCorrelationId_v2 cuptiActivityPopExternalCorrelationId_v2
-    cuptiActivityFlushAll
+    cuptiActivityFlushAll cuptiActivityFlushPeriod
     cuptiActivityGetEnabledKinds cuptiActivityGetNextRecord
     cuptiActivityEnableLatencyTimestamps cuptiActivityEnableCudaEventDeviceTimestamps
     cuptiActivityEnableLaunchAttributes cuptiActivityEnableAllocationSource

@@ -2,10 +2,11 @@
 
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
 from cuda_monitor._native.decoder cimport Decoder
+from cuda_monitor._native.gate cimport gate_disable, gate_reset
 from cuda_monitor._native.guards cimport (
     forget_graphs,
     guards_clear,
@@ -43,11 +44,23 @@ from cuda_monitor._errors import UnavailableError, UsageError
 
 cdef size_t SMALLEST_BUFFER = 4 << 10
 cdef size_t LARGEST_BUFFER = 1 << 20
+cdef int64_t QUIET_NS = 3_000_000
+cdef int64_t LONGEST_WITH_GIL_NS = 20_000_000
 
 
 cdef size_t buffer_size_for(size_t memory) noexcept:
     """Small enough that a tight bound still has a buffer for each of many threads."""
     return min(max(memory // 64 // SMALLEST_BUFFER, 1) * SMALLEST_BUFFER, LARGEST_BUFFER)
+
+
+cdef bint holds_records(void* argument) noexcept nogil:
+    cdef Lane* lane = <Lane*>argument
+    pthread_mutex_lock(&lane.lock)
+    cdef Buffer* buffer = lane.lent.first
+    while buffer and peek(buffer.data, 8) == 0:
+        buffer = buffer.next
+    pthread_mutex_unlock(&lane.lock)
+    return buffer != NULL
 
 
 @cython.final
@@ -121,6 +134,26 @@ cdef class Collector:
     @property
     def met_old_graph(self):
         return atomic_get(&self.live().guards.met_old_graph) != 0
+
+    def use_gate(self):
+        """Pass the driver calls that the subscriber callback is told of through the gate."""
+        gate_reset()
+        atomic_set(&self.live().guards.gating, True)
+
+    def disable_alone(self, kinds, double patience):
+        """Disable classic kinds while no other thread is in CUDA. False if that was not to be."""
+        cdef Lane* lane = self.live()
+        cdef bytes packed = array("I", kinds).tobytes()
+        cdef const uint32_t* numbers = <const uint32_t*><const char*>packed
+        cdef size_t count = len(packed) // 4
+        cdef int64_t patience_ns = <int64_t>(patience * 1e9)
+        if atomic_get(&lane.guards.gating):
+            with nogil:
+                done = gate_disable(numbers, count, holds_records, lane, QUIET_NS, patience_ns)
+            return done
+        # With no callback, the GIL stops Python's threads, and only records show the others.
+        gate_reset()
+        return gate_disable(numbers, count, holds_records, lane, QUIET_NS, LONGEST_WITH_GIL_NS)
 
     def set_classic_layout(self, layout):
         """Give the layout that classic buffers lack. Call once, before any is filled."""

@@ -9,10 +9,11 @@ CUPTI 13.0 and older, and leaves no record in newer ones. Such a launch turns th
 just in time, and graphs are traced node by node from then on.
 """
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memset, strcmp, strlen
 
+from cuda_monitor._native.gate cimport gate_callback, gate_disable
 from cuda_monitor._native.system cimport (
     atomic_get,
     atomic_set,
@@ -40,6 +41,8 @@ cdef enum:
     NAME_SLOTS = 1 << 16
     NAME_BYTES = 32 << 20
 
+cdef int64_t PATIENCE_NS = 2_000_000_000
+
 
 cdef struct NameSlot:
     const char* address
@@ -59,6 +62,7 @@ pthread_mutex_init(&lock, NULL)
 cdef void guards_clear(Guards* guards) noexcept nogil:
     """A callback that began before unsubscribing may still be running: leave it what it reads."""
     global users, has_noted, slots_used, copies_used
+    atomic_set(&guards.gating, False)
     atomic_set(&guards.noting_names, False)
     forget_graphs(guards)
     pthread_mutex_lock(&lock)
@@ -107,14 +111,21 @@ cdef void guards_callback(
                 start_noting_names(guards)
         elif cbid == CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED:
             is_new_graph(guards, (<CUpti_GraphData*>resource.resourceDescriptor).graphExec, True)
-    elif domain == abi.CUPTI_CB_DOMAIN_DRIVER_API and call.callbackSite == abi.CUPTI_API_ENTER:
-        if cbid >= DRIVER_CALLS:
-            return
-        if guards.launches[cbid] == KERNEL_LAUNCH and atomic_get(&guards.noting_names):
-            note_name(call.correlationId, call.symbolName)
-        elif guards.launches[cbid] == GRAPH_LAUNCH and atomic_get(&guards.guarding_graphs):
-            if not is_new_graph(guards, (<void**>call.functionParams)[0], False):
-                stop_tracing_graphs(guards)
+    elif domain == abi.CUPTI_CB_DOMAIN_DRIVER_API:
+        if call.callbackSite == abi.CUPTI_API_ENTER and cbid < DRIVER_CALLS:
+            guard_launch(guards, guards.launches[cbid], call)
+        if atomic_get(&guards.gating):  # Last: a thread that closes the gate must not be inside.
+            gate_callback(call)
+
+
+cdef void guard_launch(
+    Guards* guards, uint8_t launch, const abi.CUpti_CallbackData* call
+) noexcept nogil:
+    if launch == KERNEL_LAUNCH and atomic_get(&guards.noting_names):
+        note_name(call.correlationId, call.symbolName)
+    elif launch == GRAPH_LAUNCH and atomic_get(&guards.guarding_graphs):
+        if not is_new_graph(guards, (<void**>call.functionParams)[0], False):
+            stop_tracing_graphs(guards)
 
 
 cdef void start_noting_names(Guards* guards) noexcept nogil:
@@ -179,9 +190,12 @@ cdef bint is_new_graph(Guards* guards, void* graph, bint add) noexcept nogil:
 
 
 cdef void stop_tracing_graphs(Guards* guards) noexcept nogil:
-    # At every such launch, so that none overtakes another thread's call.
+    # The flag is set last, so that no launch overtakes another thread's call.
+    cdef uint32_t kind = abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE
+    if atomic_get(&guards.met_old_graph):
+        return
     if guards.is_v2:
         abi.cuptiActivityDisable_v2(guards.subscriber, abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE, NULL)
-    else:
-        abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
+    elif not (atomic_get(&guards.gating) and gate_disable(&kind, 1, NULL, NULL, 0, PATIENCE_NS)):
+        abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE)  # Or the launch would crash.
     atomic_set(&guards.met_old_graph, True)

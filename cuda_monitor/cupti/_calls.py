@@ -68,6 +68,13 @@ def _driver_calls(*wanted: str) -> frozenset[int]:
 
 
 @cache
+def gated() -> frozenset[int]:
+    """The driver calls that may take CUPTI's locks: all but the cheap lookups."""
+    loads_code = _driver_calls("cuKernelGetAttribute")
+    return frozenset(names(ActivityKind.DRIVER).keys() - noisy(ActivityKind.DRIVER) | loads_code)
+
+
+@cache
 def kernel_launches() -> frozenset[int]:
     """The driver calls through which every single kernel is launched, the runtime's too."""
     return _driver_calls("cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel")

@@ -1,6 +1,6 @@
 """CUPTI calls that concern the whole process."""
 
-from libc.stdint cimport uint32_t
+from libc.stdint cimport INT32_MAX, uint32_t
 
 from cuda_monitor.cupti cimport _abi as abi
 
@@ -36,6 +36,13 @@ def flush(*, bint forced=False):
     with nogil:
         result = abi.cuptiActivityFlushAll(flag)
     check("cuptiActivityFlushAll", result)
+
+
+def rest_worker(bint resting):
+    """Keep CUPTI's worker thread from waking by itself, or let it again."""
+    with nogil:
+        result = abi.cuptiActivityFlushPeriod(INT32_MAX if resting else 0)
+    check("cuptiActivityFlushPeriod", result)
 
 
 def finalize():

@@ -36,11 +36,6 @@ class Library:
         return self.version >= _FIRST_WITH_V2
 
     @property
-    def is_cuda_12(self) -> bool:
-        """Whether it is from before CUDA 13."""
-        return self.version < _FIRST_OF_CUDA_13
-
-    @property
     def release(self) -> str:
         """The version for people: "13.4", or "12 (API 26)"."""
         return release_name(self.version)
@@ -106,8 +101,6 @@ def _choose(driver: int) -> tuple[str, str]:
 
 
 def _from_system(major: int) -> str:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
     wheel = "nvidia-cuda-cupti" if major >= 13 else "nvidia-cuda-cupti-cu12"
     problem = UnavailableError(
         f"No libcupti that suits this driver (CUDA {major}) was found."
@@ -116,6 +109,8 @@ def _from_system(major: int) -> str:
     # pathfinder loads what it finds, and could find one that is too new for the driver.
     if major < 12 or (major == 12 and _locate.installed(13)):
         raise problem
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
     try:
         return str(load_nvidia_dynamic_lib("cupti").abs_path or _locate.loaded()[0])
     except (RuntimeError, OSError, ValueError) as error:

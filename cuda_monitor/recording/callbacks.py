@@ -1,10 +1,11 @@
 """`Callbacks`: which of a source's subscriber callbacks are on.
 
-They serve the call log, and the guards in `_native.guards` against two faults of CUPTI.
+They serve the call log, and `_native.guards` and `_native.gate` against faults of CUPTI.
 """
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
 
 from cuda_monitor._errors import CuptiError
@@ -13,11 +14,19 @@ from cuda_monitor.cupti import Subscriber, _calls, library
 from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain, ResourceCallback
 
 _STALE_NAME_VERSIONS = range(130000, 130401)
+_FIRST_THAT_DISABLES_SAFELY = 130001
+_LEAVING_SECONDS = 0.001
+_GATED_LEAVING_SECONDS = 0.005
 
 
 def has_stale_names() -> bool:
     """Whether this CUPTI can give a kernel the name of one whose module was unloaded."""
     return library.load().version in _STALE_NAME_VERSIONS
+
+
+def needs_gate() -> bool:
+    """Whether this CUPTI can deadlock if a kind is disabled while another thread is in CUDA."""
+    return library.load().version < _FIRST_THAT_DISABLES_SAFELY
 
 
 class Callbacks:
@@ -26,10 +35,15 @@ class Callbacks:
     def __init__(self, subscriber: Subscriber, collector: Collector, *, is_v2: bool) -> None:
         self._subscriber = subscriber
         self._collector = collector
-        self._logging = self._guarding_graphs = False
+        self._logging = self._has_logged = self._guarding_graphs = False
         collector.set_guards(
             subscriber._handle(), is_v2, _calls.kernel_launches(), _calls.graph_launches()
         )
+        self._gated = _calls.gated() if needs_gate() else frozenset()
+        if self._gated:
+            collector.use_gate()
+        for call in self._gated:
+            self._switch(CallbackDomain.DRIVER_API, call, True)
 
     def guard_names(self, *, missed_unloads: bool) -> None:
         """Note kernels' names once a module is unloaded, or now if that may have happened."""
@@ -60,14 +74,22 @@ class Callbacks:
         if on == self._logging:
             return
         self._logging = on
+        self._has_logged |= on
         self._collector.log_calls(on)
-        guarded = _calls.graph_launches() if self._guarding_graphs else frozenset()
+        guarded = self._gated | (_calls.graph_launches() if self._guarding_graphs else frozenset())
         for kind, domain in _calls.DOMAINS.items():
             for call in _calls.essential(kind):
                 self._switch(domain, call, on or (kind == ActivityKind.DRIVER and call in guarded))
         if self._collector.is_noting_names:
             self._collector.note_names()
 
-    def _switch(self, domain: CallbackDomain, callback: int, on: bool) -> None:
+    def close(self) -> None:
+        """Call before unsubscribing, which frees what CUPTI uses in the middle of a callback."""
+        for domain in (CallbackDomain.RESOURCE, *_calls.DOMAINS.values()):
+            self._switch(domain, None, False)
+        if self._gated or self._has_logged or self._collector.is_noting_names:
+            time.sleep(_GATED_LEAVING_SECONDS if self._gated else _LEAVING_SECONDS)
+
+    def _switch(self, domain: CallbackDomain, callback: int | None, on: bool) -> None:
         with suppress(CuptiError):  # An older library lacks the newer callbacks.
             self._subscriber._switch(domain, callback, on)

@@ -25,7 +25,7 @@ from cuda_monitor.recording.threads import Deadline, new_lock
 from cuda_monitor.tables import Health
 
 _HANDOVER_TIMEOUT = 30.0
-_QUIET_SECONDS = 0.005
+_HANDOVER_PATIENCE = 5.0
 _ERROR_CHECK_PERIOD = 0.25
 _OLD_GRAPH = (
     "a graph instantiated before the monitor started was replayed, which ended graph-level"
@@ -96,7 +96,7 @@ class Session:
                 if detach and not obstacle:
                     self._finalize(member)
                 else:
-                    self._release(member, leave_on=not _can_disable(member.source))
+                    self._release(member)
 
     @contextmanager
     def flushed(self, member: Member, *, forced: bool = False) -> Iterator[Source | None]:
@@ -124,10 +124,11 @@ class Session:
             source.attach(attached)
             self._update_pump()
         except BaseException as error:
+            if not set(source.sinks) - {attached}:
+                source.disable_all()
             if attached is not None:
                 source.detach(attached)
-            if not source.sinks:
-                self._close(source)
+            self._close_if_unused(source)
             # Once any tool has used the classic API, v2 kinds cannot be enabled.
             refused = isinstance(error, CuptiError) and error.code == Result.ERROR_NOT_COMPATIBLE
             kernels = ActivityKind.CONCURRENT_KERNEL.name in str(error)
@@ -176,15 +177,12 @@ class Session:
                 "CUPTI traces graphs either whole or node by node, for the whole process, and a"
                 " running monitor has chosen the other way. Stop it first."
             )
-        # CUPTI 12 may have been left tracing whole graphs, which would hide their nodes.
-        for source in self._sources:
-            if modes == {False} and source.traces_whole_graphs:
-                if not _can_disable(source):
-                    raise UnavailableError(
-                        "CUPTI 12 is still tracing whole graphs, and cannot change that while the"
-                        " GPU is in use. Start this monitor when it is idle."
-                    )
-                source.stop_tracing_whole_graphs()
+        # An old CUPTI may have been left tracing whole graphs, which would hide their nodes.
+        if modes == {False} and not all(s.stop_tracing_whole_graphs() for s in self._sources):
+            raise UnavailableError(
+                "This CUPTI is still tracing whole graphs, and cannot change that while the GPU"
+                " is in use. Start this monitor when it is idle."
+            )
 
     def _wait(self, member: Member, source: Source, deadline: Deadline, context: int = 0) -> bool:
         """End the window, and flush until its buffers are back. False if some never come.
@@ -214,14 +212,12 @@ class Session:
                 return False
             time.sleep(min(max((now - began) / 20, 0.0002), 0.004))
 
-    def _release(self, member: Member, *, leave_on: bool = False) -> None:
-        """With `leave_on`, nothing is disabled, and the source waits for the next monitor."""
+    def _release(self, member: Member) -> None:
         source, member.source = member.source, None
         if source is None:
             return
         if len(source.sinks) == 1:
-            if not leave_on:
-                source.disable_all()
+            source.disable_all()
             source.flush()
             # A forced flush would cost any other client the times of its running work.
             alone = len(self._sources) == 1 and not _control.enabled_kind_count()
@@ -231,13 +227,15 @@ class Session:
             note = f"{held} buffers with unfinished work are missing, each counted as one record"
             member.problems += Health(incomplete=held, notes=(note,))
         source.collector.catch_up()
-        if leave_on:
-            source.remove(member.sink)
+        source.detach(member.sink)
+        self._close_if_unused(source)
+
+    def _close_if_unused(self, source: Source) -> None:
+        """One that could not be turned off waits for the next monitor."""
+        if source.sinks or source.is_on:
             self._update_pump()
         else:
-            source.detach(member.sink)
-            if not source.sinks:
-                self._close(source)
+            self._close(source)
 
     def _close(self, source: Source, *, finalized: bool = False) -> None:
         self._sources.remove(source)
@@ -277,7 +275,9 @@ class Session:
             _control.detach()
         except CuptiError as error:
             warn(f"CUPTI stays attached: {error}.")
-            self._close(source)
+            source.disable_all()
+            source.detach(member.sink)
+            self._close_if_unused(source)
         else:
             self._close(source, finalized=True)
             self.attached = self._classic_only = False
@@ -293,6 +293,10 @@ class Session:
                     self._wait(member, member.source, Deadline(_HANDOVER_TIMEOUT))
                     self._release(member)
             for source in list(self._sources):
+                source.disable_all(_HANDOVER_PATIENCE)
+                # The subscription guards what is still on. Without one, the profiler takes over.
+                if source.is_on and source.subscriber is not None:
+                    raise UnavailableError("this CUPTI cannot stop tracing while the GPU is busy")
                 self._close(source)
 
     def resume(self) -> None:
@@ -306,15 +310,6 @@ class Session:
                         member.records = member.source.records
                     except Error as error:
                         member.problems += Health(notes=(f"recording did not resume: {error}",))
-
-
-def _can_disable(source: Source | None) -> bool:
-    """Disabling a kind in CUPTI 12 waits for the GPU, and can hang while other threads launch."""
-    if source is None or not library.load().is_cuda_12:
-        return True
-    source.flush()
-    time.sleep(_QUIET_SECONDS)
-    return not source.collector.pending()
 
 
 def _settle(source: Source) -> None:

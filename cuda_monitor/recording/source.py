@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from cuda_monitor._errors import CuptiError, UnavailableError
 from cuda_monitor._native.collector import Collector
@@ -12,7 +13,7 @@ from cuda_monitor.cupti import Subscriber, _calls, _control
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.recording import process
-from cuda_monitor.recording.callbacks import Callbacks
+from cuda_monitor.recording.callbacks import Callbacks, needs_gate
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
 
@@ -31,6 +32,7 @@ COLUMN_ATTRIBUTES = {
 
 _BUFFER_TAKEUP_SECONDS = 0.1
 _CLOSING_FLUSHES = 3
+_PATIENCE = 0.25
 _PREREQUISITES = {
     ActivityKind.MEMCPY2: [ActivityKind.MEMCPY],
     ActivityKind.CUDA_EVENT: [ActivityKind.SYNCHRONIZATION],
@@ -78,13 +80,14 @@ class Source(ABC):
         sink.decoder.use_call_log(_calls.DOMAINS, self._logs_calls(sink.selection))
         self.open_window(sink)
         self.sinks.append(sink)
-        self._turn_on_attributes(sink.selection)
-        for kind in self.needed(sink.selection):
-            if kind in DUMPED and kind in self._enabled:
-                self._turn_off(kind)
-            if kind not in self._enabled:
-                self._try_to_enable(kind, sink.selection)
-        self._update_calls()
+        with self._switching():
+            self._turn_on_attributes(sink.selection)
+            for kind in self.needed(sink.selection):
+                if kind in DUMPED and kind in self._enabled:
+                    self._turn_off([kind])
+                if kind not in self._enabled:
+                    self._try_to_enable(kind, sink.selection)
+            self._update_calls()
 
     def open_window(self, sink: Sink) -> None:
         """Open a window, and close the buffers from before it, so that new records fall inside."""
@@ -104,22 +107,19 @@ class Source(ABC):
         self.flush()
         self._ended.add(sink)
 
-    def remove(self, sink: Sink) -> None:
-        """Give `sink` nothing more."""
+    def detach(self, sink: Sink) -> None:
+        """Give `sink` nothing more. If others go on, stop recording what only it needed."""
         self.collector.remove(sink.decoder)
         self._ended.discard(sink)
         if sink in self.sinks:
             self.sinks.remove(sink)
-
-    def detach(self, sink: Sink) -> None:
-        """Give `sink` nothing more, and stop recording what only it needed."""
-        self.remove(sink)
         # Turning an API kind off and on again is reported to end per-node graph records.
         needed = {k for other in self.sinks for k in self.needed(other.selection)}
-        for kind in self._enabled - needed - _calls.DOMAINS.keys():
-            self._turn_off(kind)
         self._waiting_for_cuda = {k: s for k, s in self._waiting_for_cuda.items() if k in needed}
-        self._update_calls()
+        with self._switching():
+            if self.sinks:
+                self._turn_off(self._enabled - needed - _calls.DOMAINS.keys())
+            self._update_calls()
 
     def flush(self, *, forced: bool = False) -> None:
         """Have CUPTI deliver its buffers, and wait until they are decoded."""
@@ -135,26 +135,33 @@ class Source(ABC):
                 self._try_to_enable(*self._waiting_for_cuda.popitem())
 
     @property
-    def traces_whole_graphs(self) -> bool:
-        return ActivityKind.GRAPH_TRACE in self._enabled
+    def is_on(self) -> bool:
+        """Whether any kind is enabled. An old CUPTI stays on while it cannot safely be stopped."""
+        return bool(self._enabled)
 
-    def stop_tracing_whole_graphs(self) -> None:
-        self._turn_off(ActivityKind.GRAPH_TRACE)
+    def stop_tracing_whole_graphs(self) -> bool:
+        """False if graph-level tracing has to stay on."""
+        if ActivityKind.GRAPH_TRACE not in self._enabled:
+            return True
+        with self._switching():
+            return self._turn_off([ActivityKind.GRAPH_TRACE])
 
-    def disable_all(self) -> None:
-        """Make no more records. Those of work in flight still come."""
+    def disable_all(self, patience: float = _PATIENCE) -> None:
+        """Make no more records, if that can be done. Those of work in flight still come."""
         self._waiting_for_cuda.clear()
-        for kind in list(self._enabled):
-            self._turn_off(kind)
+        with self._switching():
+            self._turn_off(list(self._enabled), patience)
 
     def close(self, *, finalized: bool = False) -> None:
-        """Give CUPTI back, unless it is gone already, and free the pool."""
+        """After `disable_all`: give CUPTI back, unless it is gone already, and free the pool."""
         if self.subscriber is not None and finalized:
             self.subscriber._forget()
         elif not finalized:
-            self.disable_all()
-            with suppress(CuptiError):
-                self._restore()
+            if self._callbacks is not None:
+                self._callbacks.close()
+            if not self.is_on:
+                with suppress(CuptiError):
+                    self._restore()
             if self.subscriber is not None:
                 with suppress(CuptiError):
                     self.subscriber.unsubscribe()
@@ -173,6 +180,21 @@ class Source(ABC):
         """Whether API calls come from the subscriber callback, which is cheaper than records."""
         wanted = "api_calls" in selection.tables and not selection.all_calls
         return wanted and self.subscriber is not None
+
+    @contextmanager
+    def _switching(self) -> Iterator[None]:
+        """For changing kinds. CUPTI's worker thread and a module load can deadlock with that."""
+        was_on = self.is_on
+        if was_on:
+            with suppress(CuptiError):
+                _control.rest_worker(True)
+            self.flush()
+        try:
+            yield
+        finally:
+            if was_on:
+                with suppress(CuptiError):
+                    _control.rest_worker(False)
 
     def _turn_on_attributes(self, selection: Selection) -> None:
         for (table, column), attribute in COLUMN_ATTRIBUTES.items():
@@ -208,13 +230,19 @@ class Source(ABC):
         if kind == ActivityKind.GRAPH_TRACE and self._callbacks is not None:
             self._callbacks.note_new_graphs()
 
-    def _turn_off(self, kind: ActivityKind) -> None:
-        self._enabled.remove(kind)
-        self.has_disabled = True
-        with suppress(CuptiError):
-            self._disable(kind)
-        if kind == ActivityKind.GRAPH_TRACE and self._callbacks is not None:
+    def _turn_off(self, kinds: Collection[ActivityKind], patience: float = _PATIENCE) -> bool:
+        if needs_gate() and not DUMPED.issuperset(kinds):
+            if not self.collector.disable_alone(kinds, patience):
+                return False
+        else:
+            for kind in kinds:
+                with suppress(CuptiError):
+                    self._disable(kind)
+        self._enabled.difference_update(kinds)
+        self.has_disabled |= bool(kinds)
+        if ActivityKind.GRAPH_TRACE in kinds and self._callbacks is not None:
             self._callbacks.forget_graphs()
+        return True
 
     def _update_calls(self) -> None:
         """Have CUPTI report the calls that some sink wants, and no others."""

@@ -10,6 +10,8 @@ import pytest
 from cuda.bindings import driver
 
 import cuda_monitor as cm
+from cuda_monitor.recording import session
+from tests.gpu import ptx
 from tests.gpu.checks import (
     assert_recorded,
     assert_recording_works,
@@ -96,6 +98,20 @@ def test_stop_times_out_on_an_endless_kernel_and_counts_it_as_incomplete():
     assert_recording_works(gpu)
 
 
+@pytest.mark.gpu(cupti12=False)
+def test_a_later_monitor_does_not_wait_for_a_kernel_from_before_its_start(libcupti):
+    if libcupti.version == 130000:
+        pytest.skip("before 13.0 Update 1, turning tracing off waits for the GPU")
+    gpu = Gpu()
+    assert_recording_works(gpu)  # Attaching does wait.
+    stream = gpu.new_stream()
+    with gpu.blocked(limit=10):
+        with cm.Monitor() as monitor:
+            gpu.launch(count=3, stream=stream)
+        assert driver.cuStreamQuery(gpu.stream)[0] == driver.CUresult.CUDA_ERROR_NOT_READY
+    assert_recorded(monitor.trace, {"tiny": 3})
+
+
 def test_ctrl_c_interrupts_stop():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gpu = Gpu()
@@ -141,23 +157,52 @@ def test_an_exception_in_the_block_arrives_unchanged():
     assert counts(monitor.trace, "ranges") == {"open": 1}
 
 
-def test_stop_while_other_threads_launch():
+@pytest.mark.gpu(timeout=45)
+@pytest.mark.parametrize("kinds", ["gpu", "default", "full"])
+def test_stop_while_other_threads_launch(kinds):
     gpu = Gpu()
     graph = gpu.graph(20 * ["node"])
     launchers = [partial(gpu.launch, stream=gpu.new_stream()) for _ in range(3)]
-    slowest = 0
     with repeating(graph.replay, *launchers) as calls:
-        for _ in range(10):
-            with cm.Monitor() as monitor:
-                time.sleep(0.03)
-                began = time.monotonic()
-            slowest = max(slowest, time.monotonic() - began)
-            assert monitor.trace.health.dropped == monitor.trace.health.unknown == 0
-            assert set(counts(monitor.trace)) <= {"tiny", "node"}
-    print(f"slowest stop {slowest:.2f} s; last: {counts(monitor.trace)}, {monitor.trace.health}")
+        stop_many_times(kinds)
 
     assert gpu.count() == 20 * calls[0] + sum(calls[1:])
     assert_recording_works(gpu)
+
+
+@pytest.mark.gpu(timeout=45)
+def test_stop_while_other_threads_load_code_and_free_memory():
+    gpu = Gpu()
+    graph = gpu.graph(20 * ["node"])
+
+    def load_code():
+        gpu.make_current()
+        check(driver.cuModuleLoadData(ptx.module({"loaded": ptx.COUNT})))
+
+    def free_things():
+        check(driver.cuStreamDestroy(gpu.new_stream()))
+        check(driver.cuMemFree(check(driver.cuMemAlloc(1 << 20))))
+
+    with repeating(graph.replay, load_code, free_things) as calls:
+        stop_many_times("default")
+
+    assert gpu.count() == 20 * calls[0]
+    assert_recording_works(gpu)
+
+
+def stop_many_times(kinds, seconds=4):
+    """Old libraries deadlock within a few cycles if they are disabled without the gate."""
+    stops, left_on = [], 0
+    deadline = time.monotonic() + seconds
+    while len(stops) < 10 or time.monotonic() < deadline:
+        with cm.Monitor(kinds) as monitor:
+            time.sleep(0.003)
+            began = time.monotonic()
+        stops.append(time.monotonic() - began)
+        left_on += len(session.current()._sources)
+        assert monitor.trace.health.dropped == monitor.trace.health.unknown == 0
+        assert set(counts(monitor.trace)) <= {"tiny", "node"}
+    print(f"{len(stops)} stops, the slowest {max(stops):.2f} s; {left_on} left tracing on")
 
 
 def test_200_cycles_are_exact_and_leak_nothing():

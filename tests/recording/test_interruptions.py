@@ -4,14 +4,13 @@ import os
 import signal
 import threading
 import weakref
-from unittest import mock
 
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.recording.recorder import Recorder
-from tests.recording.support import counts, in_threads, names, wait_until_stopping
-from tests.standin import CLASSIC, CUPTI_12, V2
+from tests.recording.support import counts, names, wait_until_stopping
+from tests.standin import CLASSIC, V2
 from tests.standin.isolation import isolated, run_script
 
 
@@ -156,33 +155,3 @@ def test_a_decorated_generator_does_not_keep_its_last_item_alive():
     generator = batches()
     batch = weakref.ref(next(generator))
     assert batch() is None
-
-
-@isolated(CUPTI_12)
-def test_cupti_12_is_left_on_while_another_thread_launches(gpu):
-    def launch_meanwhile(seconds):
-        in_threads(lambda: gpu.launch("outside"))
-
-    monitor = cm.Monitor().start()
-    gpu.launch("inside")
-    with mock.patch("cuda_monitor.recording.session.time.sleep", launch_meanwhile):
-        assert counts(monitor.stop()) == {"inside": 1}
-    assert "cuptiActivityDisable" not in str(gpu.journal())
-    gpu.launch("between")
-
-    with cm.Monitor() as later:
-        gpu.launch("later")
-    assert (counts(later.trace), later.trace.health.ok) == ({"later": 1}, True)
-    assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
-
-
-@isolated(CUPTI_12)
-def test_graph_level_tracing_that_was_left_on_hides_no_nodes_from_the_next_monitor(gpu):
-    monitor = cm.Monitor("graph").start()
-    gpu.hang()
-    with pytest.warns(cm.MonitorWarning, match="had not finished"):
-        monitor.stop(timeout=0.01)
-    gpu.release()
-    with cm.Monitor() as later:
-        gpu.graph("node", nodes=3)
-    assert counts(later.trace) == {"node": 3}

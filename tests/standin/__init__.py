@@ -6,4 +6,5 @@ They cannot be unloaded, so they are only ever loaded in child processes: see `i
 V2 = 130401
 V2_WITH_STALE_NAMES = 130301
 CLASSIC = 130001
+CUPTI_13_0_0 = 130000
 CUPTI_12 = 26

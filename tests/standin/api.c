@@ -206,6 +206,11 @@ CUptiResult cuptiActivityFlushAll(uint32_t flag) {
     DONE(flush(flag & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
 }
 
+CUptiResult cuptiActivityFlushPeriod(uint32_t period) {
+    ENTER;
+    DONE(standin_settings.flush_period = period);
+}
+
 CUptiResult cuptiActivityGetEnabledKinds(CUpti_SubscriberHandle subscriber,
                                          CUpti_ActivityKind *kinds, uint32_t *size,
                                          uint32_t *count) {
@@ -336,6 +341,8 @@ CLASSIC_SWITCH(cuptiActivityEnableLaunchAttributes, uint8_t,
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
     ENTER;
+    bool waits = kind == KIND(CONCURRENT_KERNEL) || kind == KIND(GRAPH_TRACE);
+    if (waits && standin_lingering && standin_settings.version < 130001) abort(); /* A deadlock. */
     DONE(CLASSIC->enabled[kind] = false);
 }
 

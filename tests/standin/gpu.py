@@ -31,6 +31,7 @@ class Settings(ctypes.Structure):
             "newest_field",
             "ignores_new_fields",
             "delivers_late",
+            "flush_period",
         )
     )
 
@@ -39,7 +40,7 @@ class Work(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("kind", "count", "nodes", "duration", "running")),
         *((name, c_uint64) for name in ("device", "stream", "grid", "block", "bytes", "copy_kind")),
-        *((name, c_uint64) for name in ("graph", "runtime", "driver")),
+        *((name, c_uint64) for name in ("graph", "runtime", "driver", "linger_us")),
         *((name, c_void_p) for name in ("runtime_name", "driver_name", "name", "recorded_name")),
     )
 
@@ -109,11 +110,15 @@ class Gpu:
         """The handle of a new graph."""
         return self.cupti.standin_instantiate()
 
-    def graph(self, name="node", nodes=1, count=1, *, handle=None):
-        """Replays of a graph of kernels: a new one, unless `handle` is given."""
+    def graph(self, name="node", nodes=1, count=1, *, handle=None, linger=0):
+        """Replays of a graph of kernels: a new one, unless `handle` is given.
+
+        Each call stays in the driver for `linger` seconds.
+        """
         kind = ActivityKind.CONCURRENT_KERNEL
         functions = ["cudaGraphLaunch", "cuGraphLaunch"]
         graph = {"nodes": nodes, "graph": handle or self.instantiate()}
+        graph["linger_us"] = int(linger * 1e6)
         self._submit(functions, name, kind=kind, count=count, grid=1, block=1, **graph)
 
     def copy(self, size, direction="htod", **details):
@@ -188,6 +193,11 @@ class Gpu:
     @property
     def enabled_kinds(self):
         return {kind for kind in ActivityKind if self.cupti.standin_is_enabled(kind)}
+
+    @property
+    def lingering(self):
+        """How many threads are in the middle of a slow call."""
+        return ctypes.c_int.in_dll(self.cupti, "standin_lingering").value
 
     @property
     def subscribers(self):

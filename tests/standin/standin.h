@@ -51,12 +51,14 @@ typedef struct {
 /* What the tests can change. */
 typedef struct {
     uint64_t version, next_correlation, newest_field, ignores_new_fields, delivers_late;
+    uint64_t flush_period;
 } Settings;
 
 /* One lock guards everything, and is held during buffer callbacks, as CUPTI's may be. */
 extern pthread_mutex_t lock;
 extern Client clients[CLIENTS];
 extern Settings standin_settings;
+extern int standin_lingering; /* Threads in the middle of a slow driver call. */
 #define CLASSIC (&clients[0])
 #define EACH_CLIENT(client) for (Client *client = clients; client < clients + CLIENTS; client++)
 

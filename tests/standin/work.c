@@ -12,9 +12,11 @@ typedef struct {
 /* What Python asks for. With no `runtime` call it is the driver's alone, and so on. */
 typedef struct {
     uint64_t kind, count, nodes, duration, running, device, stream, grid, block, bytes, copy_kind;
-    uint64_t graph, runtime, driver;
+    uint64_t graph, runtime, driver, linger_us;
     const char *runtime_name, *driver_name, *name, *recorded_name;
 } Work;
+
+int standin_lingering;
 
 /* Subscriber callbacks run without the lock: they may call CUPTI. */
 static void call_back(Call call, void *data, uint64_t *slots) {
@@ -97,6 +99,13 @@ static void submit_one(const Work *work) {
     };
     call_back(runtime, &data, slots[0]);
     call_back(driver, &data, slots[1]);
+    if (work->linger_us) {
+        standin_lingering++;
+        pthread_mutex_unlock(&lock);
+        usleep(work->linger_us);
+        pthread_mutex_lock(&lock);
+        standin_lingering--;
+    }
     if (work->kind) run_on_gpu(work, call.correlation);
     data.callbackSite = CUPTI_API_EXIT;
     call_back(driver, &data, slots[1]);

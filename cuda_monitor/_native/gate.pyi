@@ -1,0 +1,1 @@
+# The gate is used from Cython alone: see gate.pxd.

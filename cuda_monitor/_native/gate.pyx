@@ -1,0 +1,160 @@
+"""Keeps the program's threads out of the driver while classic kinds are disabled.
+
+Before 13.0 Update 1, CUPTI holds a lock of its own while it disables kernel tracing, and then
+waits for the GPU and for a lock of the driver's. A graph launch takes the two locks in the other
+order, and both threads hang for good. So the subscriber callback counts the driver calls in
+progress, and holds new ones at their entry for that moment.
+"""
+
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport usleep
+
+from cuda_monitor._native.system cimport (
+    atomic_add,
+    atomic_get,
+    atomic_set,
+    pthread_atfork,
+    pthread_mutex_init,
+    pthread_mutex_lock,
+    pthread_mutex_t,
+    pthread_mutex_unlock,
+)
+from cuda_monitor.cupti cimport _abi as abi
+
+cdef extern from *:
+    """
+    static __thread size_t cm_depth, cm_entered_in;
+    static __thread int cm_is_keeper;
+    """
+    size_t depth "cm_depth"
+    size_t entered_in "cm_entered_in"
+    bint is_keeper "cm_is_keeper"
+
+cdef unsigned POLL_US = 100
+# In case CUPTI waits for GPU work that it did not trace, and that work for a thread that is held.
+cdef int64_t LONGEST_HOLD_NS = 10 * <int64_t>1_000_000_000
+# A call that began before the callbacks were on is not counted. Where other threads are about,
+# give such a call this long to end.
+cdef int64_t STRAGGLER_NS = 25_000_000
+
+cdef pthread_mutex_t keeping  # Held by the thread that closed the gate.
+cdef pthread_mutex_t lock
+cdef size_t inside
+cdef size_t held
+cdef size_t era  # Calls that were entered under an earlier subscription never report their exit.
+cdef size_t closed
+
+
+cdef void gate_reset() noexcept nogil:
+    """Forget the calls in progress. Call before their callbacks are turned on."""
+    global inside
+    pthread_mutex_lock(&lock)
+    atomic_add(&era, 1)
+    inside = 0
+    pthread_mutex_unlock(&lock)
+
+
+cdef void gate_callback(const CUpti_CallbackData* call) noexcept nogil:
+    global depth
+    if is_keeper:
+        return
+    if entered_in != atomic_get(&era):
+        depth = 0
+    if call.callbackSite == abi.CUPTI_API_ENTER:
+        if not depth:
+            enter()
+        depth += 1
+    elif depth:
+        depth -= 1
+        if not depth:
+            leave()
+
+
+cdef void enter() noexcept nogil:
+    global entered_in, inside
+    cdef int64_t deadline = 0
+    pthread_mutex_lock(&lock)
+    while atomic_get(&closed):
+        if not deadline:
+            deadline = clock() + LONGEST_HOLD_NS
+            atomic_add(&held, 1)
+        if clock() > deadline:
+            break
+        pthread_mutex_unlock(&lock)
+        usleep(POLL_US)
+        pthread_mutex_lock(&lock)
+    inside += 1
+    entered_in = era
+    pthread_mutex_unlock(&lock)
+    if deadline:
+        atomic_add(&held, <size_t>-1)
+
+
+cdef void leave() noexcept nogil:
+    global inside
+    pthread_mutex_lock(&lock)
+    inside -= entered_in == era
+    pthread_mutex_unlock(&lock)
+
+
+cdef bint gate_disable(
+    const uint32_t* kinds, size_t count, IsBusy is_busy, void* argument, int64_t quiet_ns,
+    int64_t patience_ns
+) noexcept nogil:
+    """Disable the kinds once no call or traced work has been in progress for `quiet_ns`.
+
+    False, with nothing disabled, if that does not come about in `patience_ns`. `is_busy`, which
+    may be null, tells whether CUPTI holds any record.
+    """
+    global is_keeper
+    pthread_mutex_lock(&keeping)
+    cdef int64_t began = clock(), last_busy = began
+    cdef bint alone = False
+    is_keeper = True
+    atomic_set(&closed, True)
+    while not alone and clock() - began <= patience_ns:
+        alone = not has_company()
+        if not alone:
+            last_busy = clock()
+        if not alone or atomic_get(&held):
+            quiet_ns = max(quiet_ns, STRAGGLER_NS)
+        if is_busy and is_busy(argument):
+            last_busy = clock()
+            abi.cuptiActivityFlushAll(0)
+            alone = alone and not is_busy(argument)
+        alone = alone and clock() - last_busy >= quiet_ns
+        if not alone:
+            usleep(POLL_US)
+    for i in range(count if alone else 0):
+        abi.cuptiActivityDisable(<abi.CUpti_ActivityKind>kinds[i])
+    atomic_set(&closed, False)
+    while atomic_get(&held):  # They are inside CUPTI, which the caller may be about to leave.
+        usleep(POLL_US)
+    is_keeper = False
+    pthread_mutex_unlock(&keeping)
+    return alone
+
+
+cdef bint has_company() noexcept nogil:
+    pthread_mutex_lock(&lock)
+    cdef bint found = inside != 0
+    pthread_mutex_unlock(&lock)
+    return found
+
+
+cdef int64_t clock() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec * <int64_t>1_000_000_000 + now.tv_nsec
+
+
+cdef void set_up() noexcept nogil:
+    """At import, and in a forked child, where nobody is left to open the gate."""
+    global closed, held
+    closed = held = 0
+    pthread_mutex_init(&keeping, NULL)
+    pthread_mutex_init(&lock, NULL)
+
+
+set_up()
+pthread_atfork(NULL, NULL, set_up)

@@ -1,0 +1,153 @@
+"""Libraries that deadlock if they are disabled while another thread is in the driver.
+
+The stand-in aborts where they would.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+import cuda_monitor as cm
+from cuda_monitor.cupti import ActivityKind, library
+from cuda_monitor.recording import session
+from tests.recording.support import counts, wait_until
+from tests.recording.test_rivals import import_profiler, profile
+from tests.standin import CUPTI_12, CUPTI_13_0_0, V2
+from tests.standin.isolation import isolated
+
+
+@contextmanager
+def replaying(gpu, linger, handle=None):
+    """Two threads are in the middle of a graph launch nearly all the time."""
+    done = threading.Event()
+    handle = handle or gpu.instantiate()
+
+    def replay():
+        while not done.is_set():
+            gpu.graph("other", handle=handle, linger=linger)
+
+    with ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(replay) for _ in range(2)]
+        try:
+            wait_until(lambda: gpu.lingering == 2)
+            yield
+        finally:
+            done.set()
+    for future in futures:
+        future.result()
+
+
+def assert_next_monitor_is_exact_and_turns_all_off(gpu):
+    with cm.Monitor() as later:
+        gpu.graph("later", nodes=3)
+    assert (counts(later.trace), later.trace.health.ok) == ({"later": 3}, True)
+    assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
+
+
+@pytest.mark.parametrize("kinds", ["gpu", "default", "graph", "full"])
+@isolated(CUPTI_12, CUPTI_13_0_0)
+def test_other_threads_wait_outside_while_tracing_is_turned_off(gpu, kinds):
+    for _ in range(3):
+        monitor = cm.Monitor(kinds).start()
+        gpu.launch("mine")
+        with replaying(gpu, linger=0.005):
+            assert counts(monitor.stop())["mine"] == 1
+            assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
+
+
+@isolated(CUPTI_12)
+def test_the_gate_outlasts_the_monitor_that_wanted_calls(gpu):
+    monitor = cm.Monitor(["memcpys"]).start()
+    cm.Monitor("default").start().stop()
+    with cm.Monitor("gpu") as inner, replaying(gpu, linger=0.005):
+        inner.stop()
+        assert ActivityKind.CONCURRENT_KERNEL not in gpu.enabled_kinds
+    monitor.stop()
+    assert gpu.enabled_kinds == set()
+
+
+@isolated(CUPTI_12)
+def test_tracing_stays_on_if_a_call_takes_too_long(gpu):
+    monitor = cm.Monitor().start()
+    gpu.launch("mine")
+    with replaying(gpu, linger=2):
+        assert counts(monitor.stop()) == {"mine": 1}
+        assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
+    gpu.launch("between")
+    assert_next_monitor_is_exact_and_turns_all_off(gpu)
+
+
+@isolated(CUPTI_12)
+def test_graph_level_tracing_that_was_left_on_hides_no_nodes_from_the_next_monitor(gpu):
+    monitor = cm.Monitor("graph").start()
+    gpu.hang()
+    with pytest.warns(cm.MonitorWarning, match="had not finished"):
+        monitor.stop(timeout=0.01)
+    assert ActivityKind.GRAPH_TRACE in gpu.enabled_kinds
+    gpu.release()
+    assert_next_monitor_is_exact_and_turns_all_off(gpu)
+
+
+@isolated(CUPTI_12)
+def test_an_old_graph_ends_graph_level_tracing_behind_the_gate(gpu):
+    old = gpu.instantiate()
+    monitor = cm.Monitor("graph").start()
+    with replaying(gpu, linger=0.005):
+        gpu.graph("old", handle=old)
+    with pytest.warns(cm.MonitorWarning, match="instantiated before"):
+        assert counts(monitor.stop())["old"] == 1
+
+
+@isolated(CUPTI_12)
+def test_making_way_for_torch_profiler_uses_the_gate(gpu, tmp_path):
+    profiler = import_profiler(tmp_path)
+    monitor = cm.Monitor().start()
+    with replaying(gpu, linger=0.005):
+        profiler._prepare_profiler()
+    assert profiler._disable_profiler() > 0
+    gpu.launch("after")
+    with pytest.warns(cm.MonitorWarning), pytest.raises(cm.UnavailableError, match="took over"):
+        monitor.stop()
+    assert counts(monitor.trace)["after"] == 1
+
+
+@isolated(CUPTI_12)
+def test_the_subscription_is_kept_from_torch_profiler_while_tracing_has_to_stay_on(gpu):
+    session._HANDOVER_PATIENCE = 0.01
+    monitor = cm.Monitor().start()
+    with replaying(gpu, linger=2), pytest.raises(cm.UnavailableError, match="cannot stop"):
+        session.current().pause()
+    assert gpu.subscribers == 1
+    session.current().resume()
+    gpu.launch("after")
+    with pytest.warns(cm.MonitorWarning), pytest.raises(cm.UnavailableError, match="took over"):
+        monitor.stop()
+    assert (counts(monitor.trace)["after"], gpu.enabled_kinds) == (1, set())
+
+
+@isolated(CUPTI_12)
+def test_without_a_subscription_tracing_stays_on_while_work_is_unfinished(gpu, tmp_path):
+    library.load()
+    profile(import_profiler(tmp_path), gpu, 1)
+    monitor = cm.Monitor().start()
+    gpu.hang()
+    with pytest.warns(cm.MonitorWarning, match="had not finished"):
+        monitor.stop(timeout=0.01)
+    assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
+    gpu.release()
+    with cm.Monitor() as later:
+        gpu.launch("later")
+    assert (counts(later.trace), gpu.enabled_kinds) == ({"later": 1}, set())
+
+
+@isolated(V2, CUPTI_12)
+def test_cupti_rests_while_kinds_change_and_hears_no_call_when_it_is_left(gpu):
+    monitor = cm.Monitor().start()
+    gpu.journal()
+    monitor.stop()
+    calls = [name.removeprefix("cupti").removesuffix("_v2") for name in gpu.journal()]
+    assert "ActivityFlushPeriod" in calls[: calls.index("ActivityDisable")]
+    assert "EnableDomain" in calls[: calls.index("Unsubscribe")]
+    assert gpu.settings.flush_period == 0
