@@ -1,4 +1,4 @@
-"""The few questions that recording puts to the CUDA driver. Only `initialise` starts CUDA.
+"""The few calls that recording makes to the CUDA driver. Only `initialise` starts CUDA.
 
 Importing cuda-bindings for them would be most of the time of a first `start()`, and megabytes.
 """
@@ -26,6 +26,8 @@ cdef extern from *:
 
 cdef extern from * nogil:
     ctypedef void* CUcontext
+    ctypedef void* CUstream
+    enum: CU_STREAM_NON_BLOCKING
     ctypedef enum CUresult:
         CUDA_SUCCESS
     ctypedef enum CUlimit:
@@ -51,9 +53,13 @@ cdef extern from * nogil:
     CUresult push "CM_DRIVER(cuCtxPushCurrent)" (CUcontext)
     CUresult pop "CM_DRIVER(cuCtxPopCurrent)" (CUcontext*)
     CUresult get_limit "CM_DRIVER(cuCtxGetLimit)" (size_t*, CUlimit)
+    CUresult create_stream "CM_DRIVER(cuStreamCreate)" (CUstream*, unsigned)
+    CUresult destroy_stream "CM_DRIVER(cuStreamDestroy)" (CUstream)
     CUresult swap_capture_mode "CM_DRIVER(cuThreadExchangeStreamCaptureMode)" (
         CUstreamCaptureMode*
     )
+
+ctypedef CUresult (*Step)() noexcept nogil
 
 
 def initialise():
@@ -96,24 +102,46 @@ def current_context():
 
 
 def fatal_error(uintptr_t context=0):
-    """The name of the sticky error of this context or of a live primary one, if there is any.
+    """The name of the sticky error of this context or of a live primary one, if there is any."""
+    return error_name(in_each_context(ask_limit, <CUcontext>context))
 
-    The call that asks waits for nothing, and leaves any thread's graph capture intact.
+
+def wait_for_locks():
+    """Wait for any call that holds the lock of a primary context, as a module load does."""
+    in_each_context(make_stream, NULL)
+
+
+cdef CUresult ask_limit() noexcept nogil:
+    cdef size_t limit = 0
+    return get_limit(&limit, CU_LIMIT_STACK_SIZE)
+
+
+cdef CUresult make_stream() noexcept nogil:
+    cdef CUstream stream = NULL
+    if not create_stream(&stream, CU_STREAM_NON_BLOCKING):
+        destroy_stream(stream)
+    return CUDA_SUCCESS
+
+
+cdef CUresult in_each_context(Step step, CUcontext context):
+    """Take a step in `context`, if any, and each live primary one, up to the first error.
+
+    This creates no context, and leaves any thread's graph capture intact.
     """
     cdef CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED
     cdef int count = device_count(), ordinal
     cdef CUresult error
     with nogil:
         refused = swap_capture_mode(&mode)
-        error = error_of(<CUcontext>context) if context else CUDA_SUCCESS
+        error = in_context(step, context) if context else CUDA_SUCCESS
         for ordinal in range(count):
-            error = error or error_of_primary(ordinal)
+            error = error or in_primary(step, ordinal)
         if not refused:
             swap_capture_mode(&mode)
-    return error_name(error)
+    return error
 
 
-cdef CUresult error_of_primary(int ordinal) noexcept nogil:
+cdef CUresult in_primary(Step step, int ordinal) noexcept nogil:
     cdef CUcontext context = NULL
     cdef unsigned flags = 0
     cdef int device = 0, active = 0
@@ -121,16 +149,15 @@ cdef CUresult error_of_primary(int ordinal) noexcept nogil:
         return CUDA_SUCCESS
     cdef CUresult error = retain_primary(&context, device)
     if not error:
-        error = error_of(context)
+        error = in_context(step, context)
         release_primary(device)
     return error
 
 
-cdef CUresult error_of(CUcontext context) noexcept nogil:
-    cdef size_t limit = 0
+cdef CUresult in_context(Step step, CUcontext context) noexcept nogil:
     if push(context):
         return CUDA_SUCCESS
-    cdef CUresult error = get_limit(&limit, CU_LIMIT_STACK_SIZE)
+    cdef CUresult error = step()
     pop(&context)
     return error
 

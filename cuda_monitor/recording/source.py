@@ -9,26 +9,16 @@ from contextlib import contextmanager, suppress
 
 from cuda_monitor._errors import CuptiError, UnavailableError
 from cuda_monitor._native.collector import Collector
-from cuda_monitor.cupti import Subscriber, _calls, _control
+from cuda_monitor.cupti import Subscriber, _calls, _control, _driver
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
 from cuda_monitor.cupti._records import FAMILY_OF
-from cuda_monitor.recording import process
+from cuda_monitor.recording import attributes, process
 from cuda_monitor.recording.callbacks import Callbacks, needs_gate
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
 
 DUMPED = {ActivityKind.DEVICE, ActivityKind.CONTEXT, ActivityKind.STREAM}
 """Kinds that can report the objects that existed before recording began."""
-
-COLUMN_ATTRIBUTES = {
-    ("kernels", "queued"): ActivityAttr.ENABLE_KERNEL_LATENCY_TIMESTAMPS,
-    ("kernels", "submitted"): ActivityAttr.ENABLE_KERNEL_LATENCY_TIMESTAMPS,
-    ("kernels", "access_policy_window"): ActivityAttr.ENABLE_KERNEL_LAUNCH_ATTRIBUTES,
-    ("kernels", "launch_priority"): ActivityAttr.ENABLE_KERNEL_LAUNCH_ATTRIBUTES,
-    ("cuda_event", "device_timestamp"): ActivityAttr.ENABLE_CUDA_EVENT_DEVICE_TIMESTAMPS,
-    ("memory", "source_id"): ActivityAttr.ENABLE_ALLOCATION_SOURCE_TRACKING,
-}
-"""Columns that stay zero unless an attribute is on."""
 
 _BUFFER_TAKEUP_SECONDS = 0.1
 _CLOSING_FLUSHES = 3
@@ -71,17 +61,13 @@ class Source(ABC):
         """Whether this selection can join without disturbing the others."""
         return True
 
-    def fit(self, selection: Selection) -> Selection:
-        """The part of a selection that this source can record."""
-        return selection
-
     def attach(self, sink: Sink) -> None:
         """From now on, give `sink` the records that it selects."""
         sink.decoder.use_call_log(_calls.DOMAINS, self._logs_calls(sink.selection))
         self.open_window(sink)
         self.sinks.append(sink)
         with self._switching():
-            self._turn_on_attributes(sink.selection)
+            attributes.turn_on(sink.selection, self._turn_on)
             for kind in self.needed(sink.selection):
                 if kind in DUMPED and kind in self._enabled:
                     self._turn_off([kind])
@@ -196,19 +182,6 @@ class Source(ABC):
                 with suppress(CuptiError):
                     _control.rest_worker(False)
 
-    def _turn_on_attributes(self, selection: Selection) -> None:
-        for (table, column), attribute in COLUMN_ATTRIBUTES.items():
-            choice = selection.tables.get(table)
-            try:
-                if choice is not None and column in choice.columns:
-                    self._turn_on(attribute)
-            except CuptiError as error:
-                if choice is not None and column in choice.required_columns:
-                    raise UnavailableError(
-                        f"This CUPTI cannot fill the {table} field {column} ({error})."
-                        " Leave it out, or use a newer CUPTI."
-                    ) from error
-
     def _try_to_enable(self, kind: ActivityKind, selection: Selection) -> None:
         if kind == ActivityKind.ENVIRONMENT and not process.devices():
             self._waiting_for_cuda[kind] = selection  # CUPTI refuses it until CUDA is initialised.
@@ -232,6 +205,7 @@ class Source(ABC):
 
     def _turn_off(self, kinds: Collection[ActivityKind], patience: float = _PATIENCE) -> bool:
         if needs_gate() and not DUMPED.issuperset(kinds):
+            _driver.wait_for_locks()  # The gate cannot see calls from before the subscription.
             if not self.collector.disable_alone(kinds, patience):
                 return False
         else:
@@ -262,6 +236,10 @@ class Source(ABC):
         for call in everything:
             with suppress(CuptiError):
                 self._record_call(kind, call, call in wanted)
+
+    @abstractmethod
+    def fit(self, selection: Selection) -> Selection:
+        """The part of a selection that this source can record."""
 
     @abstractmethod
     def _enable(self, kind: ActivityKind, selection: Selection) -> None: ...

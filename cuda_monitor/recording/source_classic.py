@@ -9,7 +9,7 @@ from functools import cache
 from cuda_monitor._errors import CuptiError
 from cuda_monitor.cupti import Subscriber, _classic, library
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
-from cuda_monitor.recording import layouts, rivals
+from cuda_monitor.recording import attributes, layouts, rivals
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.source import DUMPED, Source
 
@@ -52,6 +52,7 @@ class ClassicSource(Source):
             rivals.require_idle_holder(refusal or error)
 
     def fit(self, selection: Selection) -> Selection:
+        selection = attributes.fit(selection, is_v2=False)
         return layouts.fit(selection, _layout(), library.load().release)
 
     def _set(self, attribute: ActivityAttr, value: int) -> None:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from cuda_monitor._errors import CuptiError, UnavailableError
-from cuda_monitor.cupti import Subscriber, library
+from cuda_monitor.cupti import Subscriber
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
 from cuda_monitor.cupti._records import FAMILY_OF
+from cuda_monitor.recording import attributes
 from cuda_monitor.recording.selection import Selection
-from cuda_monitor.recording.source import COLUMN_ATTRIBUTES, DUMPED, Source
-
-_FIRST_THAT_FILLS_SUBMITTED = 130500
+from cuda_monitor.recording.source import DUMPED, Source
 
 
 class V2Source(Source):
@@ -46,16 +43,7 @@ class V2Source(Source):
         )
 
     def fit(self, selection: Selection) -> Selection:
-        kernels = selection.tables.get("kernels")
-        if kernels is None or library.load().version >= _FIRST_THAT_FILLS_SUBMITTED:
-            return selection
-        if "submitted" in kernels.required_columns:
-            raise UnavailableError(
-                "Before CUPTI 13.5, v2 records with the kernels field submitted never complete."
-                " Leave it out, or use a newer CUPTI: `cuda-monitor doctor` says how."
-            )
-        kernels = replace(kernels, columns=kernels.columns - {"submitted"})
-        return replace(selection, tables={**selection.tables, "kernels": kernels})
+        return attributes.fit(selection, is_v2=True)
 
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
         family = FAMILY_OF[kind]
@@ -64,7 +52,7 @@ class V2Source(Source):
             fields = fields + [
                 recipe.field
                 for name, recipe in family.columns.items()
-                if (family.table, name) not in COLUMN_ATTRIBUTES
+                if (family.table, name) not in attributes.COLUMN_ATTRIBUTES
             ]
         choice = selection.tables.get(family.table)
         named = choice.required_columns & family.columns.keys() if choice else set()

@@ -92,3 +92,17 @@ def test_finished_work_is_flushed_unasked_and_so_survives_a_failure_of_cupti(gpu
         wait_until(lambda: "cuptiActivityFlushAll" in gpu.journal())
         gpu.fail("cuptiActivityFlushAll")
     assert counts(monitor.trace) == {"tiny": 1}
+
+
+@isolated(CLASSIC, V2_WITH_STALE_NAMES)
+def test_latency_times_that_can_deadlock_are_recorded_only_by_name_and_with_a_warning(gpu):
+    latency = cm.cupti.ActivityAttr.ENABLE_KERNEL_LATENCY_TIMESTAMPS
+    with cm.Monitor("full") as monitor:
+        assert not gpu.attribute(latency)
+    assert not {"queued", "submitted"} & set(monitor.trace.kernels.dtype.names)
+    with (
+        pytest.warns(cm.MonitorWarning, match="can deadlock"),
+        cm.Monitor({"kernels": ["start", "queued"]}) as monitor,
+    ):
+        assert gpu.attribute(latency)
+    assert monitor.trace.kernels.dtype.names == ("start", "queued")

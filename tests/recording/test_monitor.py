@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -82,7 +83,8 @@ def test_presets(gpu):
 @isolated()
 def test_selected_fields_are_the_only_columns(gpu):
     fields = ["registers_per_thread", "cache_config_requested", "cache_config_executed", "queued"]
-    with cm.Monitor({"kernels": fields}) as monitor:
+    warning = pytest.warns(cm.MonitorWarning) if gpu.records == "classic" else nullcontext()
+    with warning, cm.Monitor({"kernels": fields}) as monitor:
         assert gpu.enabled_kinds == {ActivityKind.CONCURRENT_KERNEL}
         assert gpu.attribute(ActivityAttr.ENABLE_KERNEL_LATENCY_TIMESTAMPS)
         gpu.launch()
