@@ -22,6 +22,7 @@ from typing import Any
 from .plan import Configuration
 
 _PATIENCE = 120
+_PATIENCE_FOR_A_TURN = 20
 """Seconds to wait for an answer."""
 
 
@@ -57,11 +58,13 @@ class Remote:
         """The answer to the last request."""
         if not self.alive:
             return None
+        patience = _PATIENCE_FOR_A_TURN if self._request == "turn" else _PATIENCE
         try:
-            if self._pipe.poll(_PATIENCE):
+            if self._pipe.poll(patience):
                 error, answer = self._pipe.recv()
             else:
-                error = f"no answer within {_PATIENCE} s"
+                error = f"no answer within {patience} s"
+                self._show_stacks()
         except (EOFError, OSError):
             error, self._pid = "the process died", None
         if error is None:
@@ -69,6 +72,12 @@ class Remote:
         self._report(f"{self.name} failed in {self._request}: {error}")
         self.close()
         return None
+
+    def _show_stacks(self) -> None:
+        if self._pid:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGABRT)
+            self._pipe.poll(2)
 
     def call(self, request: str, *arguments: object) -> Any:
         """Send a request and wait for its answer."""
