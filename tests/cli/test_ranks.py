@@ -87,6 +87,15 @@ def test_a_long_start_up_does_not_hide_a_straggler(nccl):
     assert named(job) == [(1, "host")]
 
 
+@pytest.mark.parametrize("launches", [2, 100])
+def test_a_rank_that_is_late_only_at_start_up_is_no_straggler(launches):
+    job = simulate(2, nccl=False, host={1: 30 * MS}, count=30)
+    for builder, began in zip(job, [-30 * MS, -50 * MS], strict=True):
+        for index in range(launches):
+            builder.kernel("fill", began + index * 2000, began + index * 2000 + 1000)
+    assert named(job) == [(1, "host")]
+
+
 @backends
 def test_a_rank_that_was_cut_short_is_not_taken_for_the_slow_one(nccl):
     job = [*simulate(4, nccl=nccl)[:3], simulate(4, nccl=nccl, count=10)[3]]
