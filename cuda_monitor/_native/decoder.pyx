@@ -38,6 +38,10 @@ from array import array
 
 from cuda_monitor._native.plan import READS
 
+cdef extern from "Python.h":
+    int PyGC_Disable()
+    int PyGC_Enable()
+
 BUFFER_SLACK = SLACK
 
 cdef uint32_t LARGEST_STRIDE = 1 << 20
@@ -173,6 +177,8 @@ cdef class Decoder:
         cdef size_t i, j
         cdef Table* table
         # With the GIL: waiting for it while holding the lock would stall decoding, or deadlock.
+        # So could a finalizer, and before Python 3.12 any allocation can run one.
+        cdef bint collects = PyGC_Disable()
         pthread_mutex_lock(&self.lock)
         try:
             tables = []
@@ -191,6 +197,8 @@ cdef class Decoder:
             return taken
         finally:
             pthread_mutex_unlock(&self.lock)
+            if collects:
+                PyGC_Enable()
 
     cdef void decode(
         self, Channel channel, const uint8_t* data, size_t size, const uint32_t* layout,

@@ -1,5 +1,6 @@
 """Stopping and draining while signals, exit and other monitors cut in."""
 
+import gc
 import os
 import signal
 import threading
@@ -8,7 +9,10 @@ import weakref
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor._native.memory import Budget
 from cuda_monitor.recording.recorder import Recorder
+from cuda_monitor.recording.selection import parse
+from cuda_monitor.recording.sink import Sink
 from tests.recording.support import counts, names, wait_until_stopping
 from tests.standin import CLASSIC, V2
 from tests.standin.isolation import isolated, run_script
@@ -155,3 +159,18 @@ def test_a_decorated_generator_does_not_keep_its_last_item_alive():
     generator = batches()
     batch = weakref.ref(next(generator))
     assert batch() is None
+
+
+@isolated(V2)
+def test_no_garbage_is_collected_while_the_decoder_is_locked(gpu):
+    """A finalizer could call CUDA, and so wait for CUPTI, which may be waiting for the decoder."""
+    decoder = Sink(parse("full"), Budget(1 << 20)).decoder
+    taken = []
+    gc.callbacks.append(lambda phase, info: taken.append(decoder.take()))
+    gc.set_threshold(1)
+    for _ in range(20):
+        decoder.take()
+    gc.collect()
+    gc.callbacks.pop()
+    assert taken
+    assert gc.isenabled()
