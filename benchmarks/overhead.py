@@ -6,7 +6,7 @@ show how the processes differ by themselves, and that is taken out. Two configur
 ("again"): what separates a pair is the error of the method.
 
 The GPU parts need torch and about 60 GB of device memory, or less with fewer --tracers. A full run
-takes about four minutes. The exit status is 1 if a configuration failed; a missed target is only
+takes five or six minutes. The exit status is 1 if a configuration failed; a missed target is only
 reported.
 """
 
