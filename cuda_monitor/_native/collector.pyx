@@ -53,12 +53,18 @@ cdef size_t buffer_size_for(size_t memory) noexcept:
     return min(max(memory // 64 // SMALLEST_BUFFER, 1) * SMALLEST_BUFFER, LARGEST_BUFFER)
 
 
-cdef bint holds_records(void* argument) noexcept nogil:
-    cdef Lane* lane = <Lane*>argument
-    pthread_mutex_lock(&lane.lock)
+cdef Buffer* oldest_with_records(Lane* lane) noexcept nogil:
+    """Of the buffers that CUPTI holds. Call with the lane's lock."""
     cdef Buffer* buffer = lane.lent.first
     while buffer and peek(buffer.data, 8) == 0:
         buffer = buffer.next
+    return buffer
+
+
+cdef bint holds_records(void* argument) noexcept nogil:
+    cdef Lane* lane = <Lane*>argument
+    pthread_mutex_lock(&lane.lock)
+    cdef Buffer* buffer = oldest_with_records(lane)
     pthread_mutex_unlock(&lane.lock)
     return buffer != NULL
 
@@ -276,10 +282,8 @@ cdef class Collector:
     def fingerprint(self):
         """Changes whenever the oldest work makes progress. None when CUPTI holds no record."""
         cdef Lane* lane = self.locked()
-        cdef Buffer* buffer = lane.lent.first
+        cdef Buffer* buffer = oldest_with_records(lane)
         cdef uint64_t serial = 0, checksum = 0
-        while buffer and peek(buffer.data, 8) == 0:
-            buffer = buffer.next
         if buffer:
             serial, checksum = buffer.serial, peek(buffer.data, buffer.size)
         pthread_mutex_unlock(&lane.lock)

@@ -154,12 +154,13 @@ def _lateness(peers: list[Profile], matches: list[tuple[str, list[int]]]) -> _De
         # Only an idle gap as long as the lag can be a wait for it. Unrelated processes have none.
         promptest = int(np.abs(usual).argmin())
         prompt = peers[members[promptest]]
-        edge = np.searchsorted(GAP_EDGES, 0.8 * usual, side="right") - 1
+        shortest_wait = 0.8 * usual
+        edge = np.searchsorted(GAP_EDGES, shortest_wait, side="right") - 1
         waits = prompt.gaps[np.maximum(edge, 0)]
         steadily = (usual >= least) & (seldom >= -0.1 * usual) & (waits >= _FEWEST_WAITS)
         # Launches that all come in a burst or two, as at start-up, are late only that often.
         pauses = np.diff(np.sort(starts[promptest]))
-        steadily &= 1 + (pauses >= 0.8 * usual[:, None]).sum(axis=1) >= _FEWEST_WAITS
+        steadily &= 1 + (pauses >= shortest_wait[:, None]).sum(axis=1) >= _FEWEST_WAITS
         for index, lost in zip(members, (usual * waits * steadily).tolist(), strict=True):
             if lost > delays.ns[index]:
                 delays.ns[index], delays.kernels[index] = lost, name

@@ -17,7 +17,6 @@ from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join
 
 _Masks = dict[str, NDArray[np.bool_]]
-_HOST_TABLES = ("api_calls", "ranges", "task_runs")
 _YEAR_2001 = 10**18
 
 
@@ -139,7 +138,7 @@ def _drop_launches_of_dropped_work(tables: Tables, keep: _Masks) -> None:
 def _context(tables: Tables, keep: _Masks) -> dict[str, Rows]:
     """Of the host's rows that were left out, those that attribution of the rest needs."""
     left_out = {}
-    for table in _HOST_TABLES:
+    for table in schema.HOST_TABLES:
         parts = [where(tables[table], ~keep[table])] if table in keep else [tables[table]]
         if table in tables.context:
             parts.append(tables.context[table])

@@ -18,12 +18,11 @@ from cuda_monitor.cli.sink import Sink
 from cuda_monitor.cli.terminal import say
 from cuda_monitor.recording import nvtx
 from cuda_monitor.recording.monitor import Monitor
+from cuda_monitor.recording.run import EXIT_TIMEOUT
 
 if TYPE_CHECKING:
     from cuda_monitor.live import Watch
 
-_STOP_TIMEOUT = 5.0
-"""How long a process that is leaving waits for its GPU work."""
 _PORTS_TO_TRY = 64
 
 _recorders: dict[int, _Recorder] = {}
@@ -89,7 +88,7 @@ class _Recorder:
             if monitor is None:
                 return
             with self._reporting("was not recorded to its end"):
-                monitor.stop(timeout=_STOP_TIMEOUT)
+                monitor.stop(timeout=EXIT_TIMEOUT)
             if self._sink is not None:
                 with self._reporting("could not close its trace"):
                     self._sink.close()

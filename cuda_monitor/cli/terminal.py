@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from cuda_monitor.analysis.names import printable
+
 
 def say(message: str) -> None:
     """Write one line to stderr, with control characters spelt out. A closed stderr is no error."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
     with suppress(AttributeError, OSError, ValueError):
-        sys.stderr.write(f"cuda-monitor: {text}\n")
+        sys.stderr.write(f"cuda-monitor: {printable(message)}\n")
         sys.stderr.flush()
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from cuda_monitor.analysis.work import graph_name
+
 CATEGORIES = {
     "kernels": "kernel",
     "memcpys": "gpu_memcpy",
@@ -70,7 +72,7 @@ def overhead_label(name: str) -> str:
 NAMES: dict[str, tuple[tuple[str, ...], Callable[..., str]]] = {
     "memcpys": (("copy_kind", "src_kind", "dst_kind"), copy_name),
     "memsets": (("memory_kind",), memset_name),
-    "graph_trace": (("graph_id",), "CUDA graph {}".format),
+    "graph_trace": (("graph_id",), graph_name),
     "overhead": (("overhead_kind",), lambda kind: words(kind.removeprefix("cupti_"))),
     "synchronization": (("type",), lambda kind: SYNC_NAMES.get(kind, "Sync")),
 }

@@ -10,7 +10,6 @@ import numpy as np
 from cuda_monitor.tables import Rows, Strings, StringsBuilder, Tables, schema
 from cuda_monitor.tables.container import distinct, join, take
 
-HOST_TABLES = ("api_calls", "ranges", "task_runs")
 _BATCH_OVERHEAD = 4096
 _CALL_COLUMNS = {"start", "correlation_id"}
 
@@ -47,7 +46,7 @@ class History:
         self, arrays: Mapping[str, Rows], strings: StringsBuilder, widen: Callable[[Rows], None]
     ) -> dict[str, list[Rows]]:
         """The earlier rows that these arrays may need. `widen` updates calls' correlation ids."""
-        found: dict[str, list[Rows]] = {table: [] for table in HOST_TABLES}
+        found: dict[str, list[Rows]] = {table: [] for table in schema.HOST_TABLES}
         calls = arrays.get("api_calls")
         if not self._batches or calls is None or not set(calls.dtype.names or ()) >= _CALL_COLUMNS:
             return found
@@ -73,7 +72,9 @@ class History:
     ) -> bool:
         """Remember a batch and its open scopes. False if one that is still needed had to go."""
         self._batches = [earlier for earlier in self._batches if not earlier.was_settled]
-        parts = {t: [batch[t], *([still_open[t]] if t in still_open else [])] for t in HOST_TABLES}
+        parts = {
+            t: [batch[t], *([still_open[t]] if t in still_open else [])] for t in schema.HOST_TABLES
+        }
         if "api_calls" in batch.arrays and (host := merge(parts)):  # Copies: users edit theirs.
             kept = Tables(host, batch.strings)
             self._batches.append(_Earlier(kept, is_settled, kept.nbytes + _BATCH_OVERHEAD))

@@ -59,7 +59,6 @@ class Monitor:
         self._label = repr(kinds) if isinstance(kinds, str) else ", ".join(self._selection.tables)
         self._output = output
         self._overwrite = overwrite
-        self._lazy_output = False  # Put nothing on disk until there is a row.
         self._max_memory = int(max_memory)
         self._on_batch = on_batch
         self._interval = interval
@@ -145,7 +144,7 @@ class Monitor:
         if self._output is not None:
             from cuda_monitor.formats.store import TraceWriter
 
-            writer = TraceWriter(self._output, overwrite=self._overwrite, lazy=self._lazy_output)
+            writer = TraceWriter(self._output, overwrite=self._overwrite)
         if writer is None and self._on_batch is None:
             return None
         return Delivery(recorder, writer, self._on_batch, self._interval)

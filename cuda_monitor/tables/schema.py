@@ -26,6 +26,7 @@ class Column(NamedTuple):
 INCOMPLETE = "incomplete_"
 """Prefix of the table that holds another table's rows without valid times."""
 
+HOST_TABLES = ("api_calls", "ranges", "task_runs")
 GPU_TABLES = ("kernels", "memcpys", "memsets", "graph_trace")
 """The tables whose rows keep a device busy."""
 

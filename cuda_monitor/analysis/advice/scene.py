@@ -108,6 +108,10 @@ class Scene:
         return where(copies, is_any("memcpys", copies, "copy_kind", "htod", "dtoh"))
 
     @cached_property
+    def _copy_launches(self) -> Column:
+        return self.launches(self.host_copies)
+
+    @cached_property
     def _pageable(self) -> NDArray[np.bool_]:
         source, target = (
             is_any("memcpys", self.host_copies, end, "pageable") for end in ("src_kind", "dst_kind")
@@ -132,12 +136,12 @@ class Scene:
         closes &= start[after] - end[call] < _AT_ONCE_NS
         closing = np.full(len(self.calls) + 1, -1)
         closing[call[closes]] = after[closes]
-        return closing[self.launches(self.host_copies)]
+        return closing[self._copy_launches]
 
     @cached_property
     def _waited_for(self) -> NDArray[np.bool_]:
         """Which host copies were made by a blocking call, or by PyTorch's equal of one."""
-        blocking = self._calls_matching(_COPIES_AND_WAITS)[self.launches(self.host_copies)]
+        blocking = self._calls_matching(_COPIES_AND_WAITS)[self._copy_launches]
         return blocking | (self._closing_syncs >= 0)
 
     @cached_property
@@ -159,7 +163,7 @@ class Scene:
         """
         waits = self._calls_matching(_SYNCHRONIZES)
         reads = is_any("memcpys", self.host_copies, "copy_kind", "dtoh") & ~self._large
-        waits[self.launches(self.host_copies)[reads & (self._pageable | self._waited_for)]] = True
+        waits[self._copy_launches[reads & (self._pageable | self._waited_for)]] = True
         waits[self._closing_syncs[self._large]] = False
         launching = np.unique(self.calls_at(self.work_launches)["thread_id"])
         return where(self.calls, waits[:-1] & np.isin(self.calls["thread_id"], launching))
