@@ -5,6 +5,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
+from cuda_monitor._native.calls cimport calls_callback
 from cuda_monitor._native.decoder cimport Decoder
 from cuda_monitor._native.gate cimport gate_disable, gate_pause, gate_reset, gate_resume
 from cuda_monitor._native.guards cimport (
@@ -108,7 +109,7 @@ cdef class Collector:
         lane.open, lane.shares = True, False
         pthread_mutex_unlock(&lane.lock)
         self.lane = lane
-        self.callbacks = lane_callbacks(lane)
+        self.callbacks = {**lane_callbacks(lane), "calls": calls_callback(lane)}
         if not raw_memory:
             error = start_thread(&self.thread, lane_decode, lane)
             if error:

@@ -38,9 +38,12 @@ cdef struct Lane:
     uint64_t decoded
     const uint32_t* classic_layout
     size_t classic_words
+    const uint32_t* call_layout
+    size_t call_words
 
 
 cdef Lane* lane_claim() noexcept nogil
+cdef Buffer* lane_acquire(Lane* lane) noexcept nogil
 cdef void lane_submit_calls(Lane* lane) noexcept nogil
 cdef void lane_release(Lane* lane, Buffer* buffer) noexcept nogil
 cdef void lane_trim(Lane* lane) noexcept nogil

@@ -1,11 +1,10 @@
-"""What runs on CUPTI's, the program's and the decoding threads. Nothing here takes the GIL."""
+"""A buffer's way from the pool to CUPTI and on to the decoders. Nothing here takes the GIL."""
 
-from libc.stdint cimport UINT64_MAX, int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport malloc
 from libc.string cimport memset
 
 from cuda_monitor._native.decoder cimport ACTIVITY, CALL_LOG, Decoder
-from cuda_monitor._native.guards cimport guards_callback, launches_graph_nodes
 from cuda_monitor._native.plan cimport FieldLayout, KindLayout
 from cuda_monitor._native.pool cimport (
     pool_acquire,
@@ -15,13 +14,9 @@ from cuda_monitor._native.pool cimport (
     queue_push,
     queue_remove,
 )
-from cuda_monitor._native.ration cimport ration_charge, ration_enforce, ration_is_spent
+from cuda_monitor._native.ration cimport ration_charge
 from cuda_monitor._native.system cimport (
-    ThreadState,
-    atomic_get,
     atomic_set,
-    forget_thread,
-    now,
     pthread_atfork,
     pthread_cond_broadcast,
     pthread_cond_init,
@@ -30,26 +25,12 @@ from cuda_monitor._native.system cimport (
     pthread_mutex_lock,
     pthread_mutex_unlock,
     steady,
-    this_thread,
 )
 from cuda_monitor._native.window cimport Span, window_span
 from cuda_monitor.cupti._abi cimport (
-    API_FIELD_CBID,
-    API_FIELD_CORRELATION_ID,
-    API_FIELD_END,
-    API_FIELD_KIND,
-    API_FIELD_START,
-    API_FIELD_THREAD_ID,
-    CUPTI_ACTIVITY_KIND_DRIVER,
-    CUPTI_ACTIVITY_KIND_RUNTIME,
-    CUPTI_API_ENTER,
-    CUPTI_CB_DOMAIN_DRIVER_API,
-    CUPTI_CB_DOMAIN_RUNTIME_API,
     CUpti_ActivityFieldLayoutEntry,
     CUpti_ActivityRecordLayout,
     CUpti_BufferCallbackCompleteInfo,
-    CUpti_CallbackData,
-    CUpti_CallbackDomain,
 )
 
 # Buffer callbacks get no user data, so each lane needs functions of its own.
@@ -80,26 +61,10 @@ cdef extern from *:
     void* cm_callbacks[LANES][4]
 
 
-cdef struct Call:
-    uint32_t kind
-    uint32_t cbid
-    int64_t start
-    int64_t end
-    uint32_t thread_id
-    uint32_t correlation_id
-
-
-cdef struct CallLayout:
-    KindLayout kind
-    FieldLayout fields[6]
-
-
 cdef Lane lanes[LANES]
 cdef size_t next_lane
-cdef CallLayout call_layouts[2]
 cdef size_t SMALLEST_PORTION = 8 << 10
 cdef int64_t BRIEF_NS = 20_000_000
-cdef int64_t LONGEST_CALL_NS = 30 * 86_400 * <int64_t>1_000_000_000
 
 
 cdef Lane* lane_claim() noexcept nogil:
@@ -116,16 +81,15 @@ cdef Lane* lane_claim() noexcept nogil:
 
 
 cdef dict lane_callbacks(Lane* lane):
-    """The addresses to give CUPTI, a pair for each use."""
+    """The addresses of the buffer callbacks, a pair for each kind of records."""
     cdef void** row = cm_callbacks[lane - &lanes[0]]
     return {
         "v2": (<size_t>row[0], <size_t>row[1]),
         "classic": (<size_t>row[2], <size_t>row[3]),
-        "calls": (<size_t>on_callback, <size_t>lane),
     }
 
 
-cdef Buffer* acquire(Lane* lane) noexcept nogil:
+cdef Buffer* lane_acquire(Lane* lane) noexcept nogil:
     """A buffer, if the most generous monitor allows one: a stalled one must not starve others."""
     cdef size_t limit = lane.fixed_limit
     cdef Window* window = lane.windows
@@ -177,7 +141,7 @@ cdef void request(int index, uint8_t** data, size_t* size, size_t* most) noexcep
     """Lend CUPTI a buffer. Given none, it drops records and counts them."""
     cdef Lane* lane = &lanes[index]
     pthread_mutex_lock(&lane.lock)
-    cdef Buffer* buffer = acquire(lane)
+    cdef Buffer* buffer = lane_acquire(lane)
     data[0], size[0], most[0] = NULL, 0, 0
     if buffer:
         buffer.filled = min(next_portion(lane), buffer.size) if lane.shares else buffer.size
@@ -243,65 +207,6 @@ cdef void copy_layout(Buffer* buffer, CUpti_BufferCallbackCompleteInfo* info) no
             header = <KindLayout*>(fields + layout.numFields)
 
 
-cdef void on_callback(
-    void* userdata, CUpti_CallbackDomain domain, uint32_t cbid, const void* details
-) noexcept nogil:
-    cdef Lane* lane = <Lane*>userdata
-    cdef bint runtime = domain == CUPTI_CB_DOMAIN_RUNTIME_API
-    if atomic_get(&lane.ration.applies) and launches_graph_nodes(&lane.guards, domain, cbid):
-        ration_graph(lane, (<const CUpti_CallbackData*>details).callbackSite == CUPTI_API_ENTER)
-    if not runtime:
-        guards_callback(&lane.guards, domain, cbid, details)
-    if (runtime or domain == CUPTI_CB_DOMAIN_DRIVER_API) and atomic_get(&lane.logging_calls):
-        log_call(lane, runtime, cbid, <const CUpti_CallbackData*>details)
-
-
-cdef void ration_graph(Lane* lane, bint entering) noexcept nogil:
-    pthread_mutex_lock(&lane.lock)
-    lane.ration.serial = UINT64_MAX if entering else lane.pool.next_serial
-    cdef bint is_spent = ration_is_spent(&lane.pool)
-    pthread_mutex_unlock(&lane.lock)
-    if entering and is_spent:
-        ration_enforce(&lane.ration)
-
-
-cdef void log_call(
-    Lane* lane, bint runtime, uint32_t cbid, const CUpti_CallbackData* data
-) noexcept nogil:
-    """Note an API call, for less than CUPTI's own API records cost."""
-    cdef ThreadState* thread = this_thread()
-    cdef Call call
-    if runtime:
-        thread.is_in_runtime = data.callbackSite == CUPTI_API_ENTER
-        thread.runtime_call = data.correlationId
-    elif thread.is_in_runtime and data.correlationId == thread.runtime_call:
-        return  # The driver call that a runtime call makes has the same correlation id.
-    call.end = now()
-    if data.callbackSite == CUPTI_API_ENTER:
-        data.correlationData[0] = call.end
-        return
-    call.start = data.correlationData[0]
-    if not call.end - LONGEST_CALL_NS < call.start <= call.end:
-        call.start = call.end  # The call began before the callback was enabled.
-    call.kind = CUPTI_ACTIVITY_KIND_RUNTIME if runtime else CUPTI_ACTIVITY_KIND_DRIVER
-    call.cbid = cbid
-    call.thread_id = thread.id
-    call.correlation_id = data.correlationId
-
-    pthread_mutex_lock(&lane.lock)
-    if lane.call_log == NULL:
-        lane.call_log = acquire(lane)
-    cdef Buffer* log = lane.call_log
-    if log:
-        (<Call*>(log.data + log.filled))[0] = call
-        log.filled += sizeof(Call)
-        if log.filled + sizeof(Call) > log.size:
-            lane_submit_calls(lane)
-    else:
-        lane.dropped_calls += 1
-    pthread_mutex_unlock(&lane.lock)
-
-
 cdef void lane_submit_calls(Lane* lane) noexcept nogil:
     if lane.call_log:
         lane.call_log.is_call_log = True
@@ -334,7 +239,7 @@ cdef void distribute(Lane* lane, Buffer* buffer) noexcept nogil:
     cdef size_t words = buffer.layout_words
     cdef Span span
     if buffer.is_call_log:
-        layout, words = <uint32_t*>call_layouts, sizeof(call_layouts) // 4
+        layout, words = lane.call_layout, lane.call_words
     elif lane.classic_words:
         layout, words = lane.classic_layout, lane.classic_words
     pthread_mutex_lock(&lane.decoding)
@@ -354,7 +259,6 @@ cdef void reset_lanes() noexcept nogil:
     """At import, and in a forked child: there the threads are gone and locks may be held."""
     cdef size_t i
     cdef bint claimed
-    forget_thread()
     for i in range(LANES):
         claimed = lanes[i].claimed
         memset(&lanes[i], 0, sizeof(Lane))
@@ -365,25 +269,7 @@ cdef void reset_lanes() noexcept nogil:
         pthread_cond_init(&lanes[i].progress, NULL)
 
 
-cdef CallLayout call_layout(uint32_t kind) noexcept:
-    cdef Call call
-    cdef char* base = <char*>&call
-    cdef CallLayout layout
-    layout.kind = KindLayout(kind, sizeof(Call), 6)
-    layout.fields[0] = FieldLayout(API_FIELD_KIND, <char*>&call.kind - base, 4, 0)
-    layout.fields[1] = FieldLayout(API_FIELD_CBID, <char*>&call.cbid - base, 4, 0)
-    layout.fields[2] = FieldLayout(API_FIELD_START, <char*>&call.start - base, 8, 0)
-    layout.fields[3] = FieldLayout(API_FIELD_END, <char*>&call.end - base, 8, 0)
-    layout.fields[4] = FieldLayout(API_FIELD_THREAD_ID, <char*>&call.thread_id - base, 4, 0)
-    layout.fields[5] = FieldLayout(
-        API_FIELD_CORRELATION_ID, <char*>&call.correlation_id - base, 4, 0
-    )
-    return layout
-
-
 cm_request = request
 cm_complete = complete
-call_layouts[0] = call_layout(CUPTI_ACTIVITY_KIND_RUNTIME)
-call_layouts[1] = call_layout(CUPTI_ACTIVITY_KIND_DRIVER)
 reset_lanes()
 pthread_atfork(NULL, NULL, reset_lanes)

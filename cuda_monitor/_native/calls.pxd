@@ -1,0 +1,4 @@
+from cuda_monitor._native.lane cimport Lane
+
+
+cdef tuple calls_callback(Lane* lane)

@@ -1,0 +1,1 @@
+# The callback is used from Cython alone: see calls.pxd.

@@ -1,0 +1,138 @@
+"""The subscriber callback. It runs the guards and logs API calls, on the program's threads."""
+
+from libc.stdint cimport UINT64_MAX, int64_t, uint32_t
+
+from cuda_monitor._native.guards cimport guards_callback, launches_graph_nodes
+from cuda_monitor._native.lane cimport lane_acquire, lane_submit_calls
+from cuda_monitor._native.plan cimport FieldLayout, KindLayout
+from cuda_monitor._native.pool cimport Buffer
+from cuda_monitor._native.ration cimport ration_enforce, ration_is_spent
+from cuda_monitor._native.system cimport (
+    ThreadState,
+    atomic_get,
+    forget_thread,
+    now,
+    pthread_atfork,
+    pthread_mutex_lock,
+    pthread_mutex_unlock,
+    this_thread,
+)
+from cuda_monitor.cupti._abi cimport (
+    API_FIELD_CBID,
+    API_FIELD_CORRELATION_ID,
+    API_FIELD_END,
+    API_FIELD_KIND,
+    API_FIELD_START,
+    API_FIELD_THREAD_ID,
+    CUPTI_ACTIVITY_KIND_DRIVER,
+    CUPTI_ACTIVITY_KIND_RUNTIME,
+    CUPTI_API_ENTER,
+    CUPTI_CB_DOMAIN_DRIVER_API,
+    CUPTI_CB_DOMAIN_RUNTIME_API,
+    CUpti_CallbackData,
+    CUpti_CallbackDomain,
+)
+
+
+cdef struct Call:
+    uint32_t kind
+    uint32_t cbid
+    int64_t start
+    int64_t end
+    uint32_t thread_id
+    uint32_t correlation_id
+
+
+cdef struct CallLayout:
+    KindLayout kind
+    FieldLayout fields[6]
+
+
+cdef CallLayout call_layouts[2]
+cdef int64_t LONGEST_CALL_NS = 30 * 86_400 * <int64_t>1_000_000_000
+
+
+cdef tuple calls_callback(Lane* lane):
+    """Prepare a lane for logged calls. Returns the callback and its user data, as addresses."""
+    lane.call_layout, lane.call_words = <uint32_t*>call_layouts, sizeof(call_layouts) // 4
+    return <size_t>on_callback, <size_t>lane
+
+
+cdef void on_callback(
+    void* userdata, CUpti_CallbackDomain domain, uint32_t cbid, const void* details
+) noexcept nogil:
+    cdef Lane* lane = <Lane*>userdata
+    cdef bint runtime = domain == CUPTI_CB_DOMAIN_RUNTIME_API
+    if atomic_get(&lane.ration.applies) and launches_graph_nodes(&lane.guards, domain, cbid):
+        ration_graph(lane, (<const CUpti_CallbackData*>details).callbackSite == CUPTI_API_ENTER)
+    if not runtime:
+        guards_callback(&lane.guards, domain, cbid, details)
+    if (runtime or domain == CUPTI_CB_DOMAIN_DRIVER_API) and atomic_get(&lane.logging_calls):
+        log_call(lane, runtime, cbid, <const CUpti_CallbackData*>details)
+
+
+cdef void ration_graph(Lane* lane, bint entering) noexcept nogil:
+    pthread_mutex_lock(&lane.lock)
+    lane.ration.serial = UINT64_MAX if entering else lane.pool.next_serial
+    cdef bint is_spent = ration_is_spent(&lane.pool)
+    pthread_mutex_unlock(&lane.lock)
+    if entering and is_spent:
+        ration_enforce(&lane.ration)
+
+
+cdef void log_call(
+    Lane* lane, bint runtime, uint32_t cbid, const CUpti_CallbackData* data
+) noexcept nogil:
+    """Note an API call, for less than CUPTI's own API records cost."""
+    cdef ThreadState* thread = this_thread()
+    cdef Call call
+    if runtime:
+        thread.is_in_runtime = data.callbackSite == CUPTI_API_ENTER
+        thread.runtime_call = data.correlationId
+    elif thread.is_in_runtime and data.correlationId == thread.runtime_call:
+        return  # The driver call that a runtime call makes has the same correlation id.
+    call.end = now()
+    if data.callbackSite == CUPTI_API_ENTER:
+        data.correlationData[0] = call.end
+        return
+    call.start = data.correlationData[0]
+    if not call.end - LONGEST_CALL_NS < call.start <= call.end:
+        call.start = call.end  # The call began before the callback was enabled.
+    call.kind = CUPTI_ACTIVITY_KIND_RUNTIME if runtime else CUPTI_ACTIVITY_KIND_DRIVER
+    call.cbid = cbid
+    call.thread_id = thread.id
+    call.correlation_id = data.correlationId
+
+    pthread_mutex_lock(&lane.lock)
+    if lane.call_log == NULL:
+        lane.call_log = lane_acquire(lane)
+    cdef Buffer* log = lane.call_log
+    if log:
+        (<Call*>(log.data + log.filled))[0] = call
+        log.filled += sizeof(Call)
+        if log.filled + sizeof(Call) > log.size:
+            lane_submit_calls(lane)
+    else:
+        lane.dropped_calls += 1
+    pthread_mutex_unlock(&lane.lock)
+
+
+cdef CallLayout call_layout(uint32_t kind) noexcept:
+    cdef Call call
+    cdef char* base = <char*>&call
+    cdef CallLayout layout
+    layout.kind = KindLayout(kind, sizeof(Call), 6)
+    layout.fields[0] = FieldLayout(API_FIELD_KIND, <char*>&call.kind - base, 4, 0)
+    layout.fields[1] = FieldLayout(API_FIELD_CBID, <char*>&call.cbid - base, 4, 0)
+    layout.fields[2] = FieldLayout(API_FIELD_START, <char*>&call.start - base, 8, 0)
+    layout.fields[3] = FieldLayout(API_FIELD_END, <char*>&call.end - base, 8, 0)
+    layout.fields[4] = FieldLayout(API_FIELD_THREAD_ID, <char*>&call.thread_id - base, 4, 0)
+    layout.fields[5] = FieldLayout(
+        API_FIELD_CORRELATION_ID, <char*>&call.correlation_id - base, 4, 0
+    )
+    return layout
+
+
+call_layouts[0] = call_layout(CUPTI_ACTIVITY_KIND_RUNTIME)
+call_layouts[1] = call_layout(CUPTI_ACTIVITY_KIND_DRIVER)
+pthread_atfork(NULL, NULL, forget_thread)
