@@ -43,15 +43,15 @@ class Callbacks:
     def __init__(self, subscriber: Subscriber, collector: Collector, *, is_v2: bool) -> None:
         self._subscriber = subscriber
         self._collector = collector
-        self._logging = self._saw_calls = self._guarding_graphs = False
+        self._logging = self._pausing = self._guarding_graphs = self._saw_calls = False
+        self._on: dict[ActivityKind, set[int]] = {kind: set() for kind in _calls.DOMAINS}
         collector.set_guards(
             subscriber._handle(), is_v2, _calls.kernel_launches(), _calls.graph_launches()
         )
         self._gated = _calls.gated() if needs_gate() else frozenset()
         if self._gated:
             collector.use_gate(True)
-        for call in self._gated:
-            self._switch(CallbackDomain.DRIVER_API, call, True)
+        self._update_calls()
 
     def guard_names(self, *, missed_unloads: bool) -> None:
         """Note kernels' names once a module is unloaded, or now if that may have happened."""
@@ -64,8 +64,9 @@ class Callbacks:
         """Call before enabling graph-level tracing: no graph counts as new yet."""
         self._guarding_graphs = True
         self._collector.guard_graphs()
-        for call in _calls.graph_launches():
+        for call in _calls.graph_launches():  # Unlike the other callbacks, these must not fail.
             self._subscriber._switch(CallbackDomain.DRIVER_API, call, True)
+        self._update_calls()
 
     def note_new_graphs(self) -> None:
         """Call after enabling it."""
@@ -76,13 +77,11 @@ class Callbacks:
         self._switch(CallbackDomain.RESOURCE, ResourceCallback.GRAPHEXEC_CREATED, False)
         self._collector.forget_graphs()
         self._guarding_graphs = False
+        self._update_calls()
 
     def log_calls(self, on: bool) -> None:
         """Log the essential API calls, or stop."""
-        if on == self._logging:
-            return
         self._logging = on
-        self._saw_calls |= on
         self._collector.log_calls(on)
         self._update_calls()
 
@@ -91,27 +90,35 @@ class Callbacks:
         """Run a short block while no other thread is giving the GPU work, if that can be had."""
         try:
             if not self._gated:
-                self._saw_calls = True
+                self._pausing = True
                 self._collector.use_gate(True)
-                for call in _calls.gpu_work():
-                    self._switch(CallbackDomain.DRIVER_API, call, True)
+                self._update_calls()
             _driver.wait_for_locks()  # The gate cannot see calls from before their callbacks.
             self._collector.pause_calls(patience)
             yield
         finally:
             self._collector.resume_calls()
             if not self._gated:
+                self._pausing = False
                 self._collector.use_gate(False)
                 self._update_calls()
 
     def _update_calls(self) -> None:
-        on = self._logging
-        guarded = self._gated | (_calls.graph_launches() if self._guarding_graphs else frozenset())
-        for kind, domain in _calls.DOMAINS.items():
-            for call in _calls.logged(kind):
-                self._switch(domain, call, on or (kind == ActivityKind.DRIVER and call in guarded))
-        if self._collector.is_noting_names:
-            self._collector.note_names()
+        was_noting_names = self._collector.is_noting_names
+        wanted = {kind: set(_calls.logged(kind) if self._logging else ()) for kind in self._on}
+        wanted[ActivityKind.DRIVER].update(
+            self._gated,
+            _calls.gpu_work() if self._pausing else (),
+            _calls.graph_launches() if self._guarding_graphs else (),
+            _calls.kernel_launches() if was_noting_names else (),
+        )
+        for kind, calls in wanted.items():
+            for call in sorted(calls ^ self._on[kind]):
+                self._switch(_calls.DOMAINS[kind], call, call in calls)
+        self._on = wanted
+        self._saw_calls |= any(wanted.values())
+        if self._collector.is_noting_names and not was_noting_names:
+            self._collector.note_names()  # A module was unloaded as its callbacks were turned off.
 
     def close(self) -> None:
         """Call before unsubscribing, which frees what CUPTI uses in the middle of a callback."""
@@ -119,7 +126,7 @@ class Callbacks:
             self._switch(domain, None, False)
         if self._collector.take_saw_launch():
             time.sleep(_BUSY_LEAVING_SECONDS)
-        elif self._gated or self._saw_calls or self._collector.is_noting_names:
+        elif self._saw_calls or self._collector.is_noting_names:
             time.sleep(_GATED_LEAVING_SECONDS if self._gated else _LEAVING_SECONDS)
 
     def _switch(self, domain: CallbackDomain, callback: int | None, on: bool) -> None:

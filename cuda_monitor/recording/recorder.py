@@ -67,7 +67,8 @@ class Recorder:
             except UnavailableError as error:
                 warn(f"Hardware counters are off, and tracing goes on. {error}")
                 self.total_health += Health(notes=(note := f"no hardware counters: {error}",))
-                self.member.problems += Health(notes=(note,))
+                with self._session.lock:
+                    self.member.sink.note(note)
 
     def finish(self, deadline: Deadline, context: int = 0, *, detach: bool = False) -> None:
         """Wait for launched work and stop, once. What is left comes with the next `take`.
@@ -99,15 +100,13 @@ class Recorder:
                 first = earlier[1] if earlier[0] is source else 0
                 settler = None if self._finished else self._settler(source, first)
                 batch = self._batcher.take(now, settler)
-                problems, self.member.problems = self.member.problems, Health()
             arrays = dict(batch.arrays)
             if self._counters is not None:
                 arrays["counters"] = in_time_order(self._counters.take())
-            health = batch.health + problems
-            self._account(health)
+            self._account(batch.health)
             info = self._info(batch, now)
             self._batch_began = now
-            return replace(batch, arrays=arrays, health=health, info=info)
+            return replace(batch, arrays=arrays, info=info)
 
     def force_flush(self) -> None:
         """Have unfinished work delivered, without its times."""

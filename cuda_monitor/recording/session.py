@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from cuda_monitor._errors import CuptiError, Error, UnavailableError, UsageError
 from cuda_monitor._native.memory import Budget
@@ -45,8 +45,6 @@ class Member:
     records: str
     interrupted_by: str | None = None
     knows_of_old_graph: bool = False
-    problems: Health = field(default_factory=Health)
-    """What went wrong since the monitor last looked."""
 
 
 class Session:
@@ -107,7 +105,7 @@ class Session:
                 member.source.flush(forced=forced)
                 if member.source.collector.met_old_graph and not member.knows_of_old_graph:
                     member.knows_of_old_graph = True
-                    member.problems += Health(notes=(_OLD_GRAPH,))
+                    member.sink.note(_OLD_GRAPH)
             yield member.source
 
     def _attach(
@@ -216,7 +214,8 @@ class Session:
                 if error := _driver.fatal_error(context):
                     problem = f"the program's CUDA context failed with {error}"
             if problem:
-                member.problems += Health(notes=(problem,))
+                with self.lock:
+                    member.sink.note(problem)
                 return False
             # Each flush strands a buffer, so ease off. This adds an eighth to the wait at most.
             time.sleep(min(max((now - began) / 8, 0.0002), 0.05))
@@ -234,7 +233,7 @@ class Session:
                 source.flush(forced=True)
         if held := source.collector.pending(member.sink.decoder):
             note = f"{held} buffers with unfinished work are missing, each counted as one record"
-            member.problems += Health(incomplete=held, notes=(note,))
+            member.sink.problems += Health(incomplete=held, notes=(note,))
         source.collector.catch_up()
         source.detach(member.sink)
         self._close_if_unused(source)
@@ -298,7 +297,7 @@ class Session:
                 member.interrupted_by = "torch.profiler"
                 if member.source is not None:
                     note = "torch.profiler had CUPTI for a while, and that GPU work is missing"
-                    member.problems += Health(notes=(note,))
+                    member.sink.note(note)
                     self._wait(member, member.source, Deadline(_HANDOVER_TIMEOUT))
                     self._release(member)
             for source in list(self._sources):
@@ -318,7 +317,7 @@ class Session:
                         member.source, _ = self._attach(sink.selection, sink.decoder.budget, sink)
                         member.records = member.source.records
                     except Error as error:
-                        member.problems += Health(notes=(f"recording did not resume: {error}",))
+                        sink.note(f"recording did not resume: {error}")
 
 
 _session = Session()

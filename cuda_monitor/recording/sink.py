@@ -36,10 +36,8 @@ class Sink:
         """With `noted_names`, a kernel's name comes from its launch where that was noted."""
         self.selection = selection
         self.decoder = Decoder(budget, ActivityKind)
-        self.dropped = 0
-        """Records that never reached a buffer. The source adds to it."""
-        self.notes: list[str] = []
-        """What else went wrong in the source."""
+        self.problems = Health()
+        """What went wrong outside the decoder since the last `take`."""
         self._dtypes = {t: schema.dtype(t, c.columns) for t, c in selection.tables.items()}
         for table, dtype in self._dtypes.items():
             index = self.decoder.add_table(dtype.itemsize, _names(dtype)[:2] == ("start", "end"))
@@ -49,12 +47,14 @@ class Sink:
                     names = _call_names(kind, selection.all_calls)
                     self.decoder.name_calls(kind, ApiFieldIds.CBID, names, selection.all_calls)
 
+    def note(self, problem: str) -> None:
+        """Have the next batch's `health` say this."""
+        self.problems += Health(notes=(problem,))
+
     def take(self, strings: StringsBuilder) -> Decoded:
         """Give up the rows decoded so far. Their strings go into `strings`."""
         blocks, texts, dropped, unknown = self.decoder.take()
-        dropped, self.dropped = dropped + self.dropped, 0
         ids = strings.add_all(map(_readable, texts))
-        notes, self.notes = self.notes, []
         arrays, tidy = {}, set()
         for (table, dtype), (memory, is_tidy, absent) in zip(
             self._dtypes.items(), blocks, strict=True
@@ -63,12 +63,13 @@ class Sink:
             renumber(table, rows, ids)
             if missing := {name for name in _names(dtype) if _offset(dtype, name) in absent}:
                 rows = _without(table, rows, missing)
-                named = sorted(missing & self.selection.tables[table].required_columns)
-                notes += [f"this CUPTI does not have the {table} field {name}" for name in named]
+                for name in sorted(missing & self.selection.tables[table].required_columns):
+                    self.note(f"this CUPTI does not have the {table} field {name}")
             arrays[table] = rows
             if is_tidy:
                 tidy.add(table)
-        return Decoded(arrays, tidy, Health(dropped, 0, unknown, tuple(notes)))
+        problems, self.problems = self.problems, Health()
+        return Decoded(arrays, tidy, Health(dropped, 0, unknown) + problems)
 
 
 def _names(dtype: np.dtype[Any]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from cuda_monitor.recording import attributes, process
 from cuda_monitor.recording.callbacks import Callbacks, needs_gate
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
+from cuda_monitor.tables import Health
 
 DUMPED = {ActivityKind.DEVICE, ActivityKind.CONTEXT, ActivityKind.STREAM}
 """Kinds that can report the objects that existed before recording began."""
@@ -71,8 +72,9 @@ class Source(ABC):
         self.sinks.append(sink)
         with self._switching():
             attributes.turn_on(sink.selection, self._turn_on)
+            self._update_call_log()
             self._enable_all(sink.selection)
-            self._update_calls()
+            self._filter_calls()
 
     def open_window(self, sink: Sink) -> None:
         """Give `sink` the records that are made from now on."""
@@ -100,7 +102,8 @@ class Source(ABC):
         with self._switching():
             if self.sinks:
                 self._turn_off(self._enabled - needed - _calls.DOMAINS.keys())
-            self._update_calls()
+            self._update_call_log()
+            self._filter_calls()
 
     def flush(self, *, forced: bool = False) -> None:
         """Have CUPTI deliver its buffers, and wait until they are decoded."""
@@ -110,7 +113,7 @@ class Source(ABC):
         with suppress(CuptiError):
             dropped = self._dropped()
         for sink in set(self.sinks) - self._ended:
-            sink.dropped += dropped + dropped_calls * self._logs_calls(sink.selection)
+            sink.problems += Health(dropped + dropped_calls * self._logs_calls(sink.selection))
         while self._waiting_for_cuda and process.devices():
             with suppress(CuptiError):
                 self._try_to_enable(*self._waiting_for_cuda.popitem())
@@ -226,10 +229,12 @@ class Source(ABC):
             self._callbacks.forget_graphs()
         return True
 
-    def _update_calls(self) -> None:
-        """Have CUPTI report the calls that some sink wants, and no others."""
+    def _update_call_log(self) -> None:
         if self._callbacks is not None:
             self._callbacks.log_calls(any(self._logs_calls(s.selection) for s in self.sinks))
+
+    def _filter_calls(self) -> None:
+        """Have CUPTI make records of the calls that some sink wants, and of no others."""
         for kind in self._enabled & _calls.DOMAINS.keys():
             self._filter(
                 kind, [s.selection for s in self.sinks if kind in self.needed(s.selection)]

@@ -91,7 +91,7 @@ class ClassicSource(Source):
             self._enabled -= _RATIONED
         for sink in set(self.sinks) - self._ended:
             if sink.selection.kinds & _RATIONED:
-                sink.notes.append(f"tracing of GPU work ended early, as {_GRAPH_LIMIT}")
+                sink.note(f"tracing of GPU work ended early, as {_GRAPH_LIMIT}")
                 warn(f"GPU work is no longer traced, as {_GRAPH_LIMIT}.")
 
     def _set(self, attribute: ActivityAttr, value: int) -> None:
