@@ -15,8 +15,8 @@ RESIDUALS = ("stopped", "detached")
 """Nothing records, but a monitor has run and was stopped, with or without `detach`."""
 
 _COMPARED = ("none", "floor", *PRESETS, "watch", *PEERS)
-TRACERS = (*_COMPARED, "floor+launches", "floor+graphs", "floor+lean", *RESIDUALS)
-_EAGER = (*_COMPARED, "floor+launches", *RESIDUALS)
+_EAGER = (*_COMPARED, "floor+callback", "floor+launches", *RESIDUALS)
+TRACERS = (*_EAGER, "floor+graphs", "floor+lean")
 _GRAPHED = (*_COMPARED, "floor+graphs", *RESIDUALS)
 _SUSTAINED = ("none", "floor", "floor+lean", "watch")
 BASELINE = "none"

@@ -3,6 +3,7 @@
  * The *_FIELDS macros, lists of field ids, come from the compiler's command line.
  * Every function returns NULL, or the text of the call that failed. */
 #include <cupti_activity.h>
+#include <cupti_driver_cbid.h>
 #include <cupti_runtime_cbid.h>
 #include <cupti_version.h>
 #include <dlfcn.h>
@@ -129,6 +130,15 @@ static void keep_only_launch_calls(void) {
         else
             CALL(cuptiActivityEnableRuntimeApi, id, 0);
     }
+}
+
+/* The least that tells who launched a kernel, or its present name: a callback that does nothing. */
+const char *sink_hear_launches(void) {
+    CUpti_SubscriberHandle listener = subscriber;
+    if (!listener) CHECK(cuptiSubscribe, &listener, ignore, NULL);
+    CHECK(cuptiEnableCallback, 1, listener, CUPTI_CB_DOMAIN_DRIVER_API,
+          CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel);
+    return NULL;
 }
 
 const char *sink_start(int launches, int graphs, int lean) {

@@ -56,6 +56,8 @@ class Floor(Tracer):
     def start(self) -> None:
         if not self._attached:
             self._call("sink_attach", str(library.load().path).encode(), self._v2)
+            if self._extra == "callback":
+                self._call("sink_hear_launches")
             self._attached = True
         self._call("sink_start", *(self._extra == each for each in ("launches", "graphs", "lean")))
 
