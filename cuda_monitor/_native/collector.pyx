@@ -220,16 +220,22 @@ cdef class Collector:
         pthread_mutex_unlock(&self.lane.lock)
 
     def open_window(self, Decoder decoder not None):
-        """Give `decoder` every buffer handed out from now on, and the rest of a shared one."""
-        cdef Window* window = <Window*>calloc(1, sizeof(Window))
-        if window == NULL:
-            raise MemoryError
-        Py_INCREF(decoder)
+        """Give `decoder` every buffer handed out from now on, and the rest of a shared one.
+
+        If it has a window already, that loses the records which are not decoded yet.
+        """
         cdef Lane* lane = self.lock_windows()
+        cdef Window* window = self.find(decoder)[0]
+        if window == NULL:
+            window = <Window*>calloc(1, sizeof(Window))
+            if window == NULL:
+                self.unlock_windows()
+                raise MemoryError
+            Py_INCREF(decoder)
+            window.next, window.decoder = lane.windows, <void*>decoder
+            lane.windows = window
         lane_submit_calls(lane)
         window_open(window, lane.pool.next_serial, filling(lane))
-        window.next, window.decoder = lane.windows, <void*>decoder
-        lane.windows = window
         self.unlock_windows()
 
     def end_window(self, Decoder decoder not None):

@@ -17,6 +17,7 @@ from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain, ResourceCall
 _STALE_NAME_VERSIONS = range(130000, 130401)
 _FIRST_THAT_DISABLES_SAFELY = 130001
 _GRAPH_LIMIT_VERSIONS = (27, 28, 130000)
+_LAUNCH_PATIENCE = 0.25
 _LEAVING_SECONDS = 0.001
 _GATED_LEAVING_SECONDS = 0.005
 _BUSY_LEAVING_SECONDS = 0.1  # A launching thread may have lost its core, or be waiting for the GPU.
@@ -86,15 +87,14 @@ class Callbacks:
         self._update_calls()
 
     @contextmanager
-    def between_launches(self, patience: float) -> Iterator[None]:
+    def between_launches(self) -> Iterator[None]:
         """Run a short block while no other thread is giving the GPU work, if that can be had."""
         try:
             if not self._gated:
                 self._pausing = True
                 self._collector.use_gate(True)
                 self._update_calls()
-            _driver.wait_for_locks()  # The gate cannot see calls from before their callbacks.
-            self._collector.pause_calls(patience)
+            self.wait_for_launches()
             yield
         finally:
             self._collector.resume_calls()
@@ -102,6 +102,11 @@ class Callbacks:
                 self._pausing = False
                 self._collector.use_gate(False)
                 self._update_calls()
+
+    def wait_for_launches(self) -> None:
+        """Within `between_launches`: wait for those in progress, and hold new ones afresh."""
+        _driver.wait_for_locks()  # The gate cannot see calls from before their callbacks.
+        self._collector.pause_calls(_LAUNCH_PATIENCE)
 
     def _update_calls(self) -> None:
         was_noting_names = self._collector.is_noting_names

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import groupby
 
 from cuda_monitor._errors import CuptiError, UnavailableError
 from cuda_monitor._native.collector import Collector
@@ -73,7 +72,7 @@ class Source(ABC):
         with self._switching():
             attributes.turn_on(sink.selection, self._turn_on)
             self._update_call_log()
-            self._enable_all(sink.selection)
+            self._enable_all(sink)
             self._filter_calls()
 
     def open_window(self, sink: Sink) -> None:
@@ -157,8 +156,7 @@ class Source(ABC):
         kinds = selection.kinds
         if self._logs_calls(selection):
             kinds -= _calls.DOMAINS.keys()
-        by_turn = sorted(kinds, key=lambda kind: (kind not in GPU_WORK, kind not in DUMPED, kind))
-        ordered = [k for kind in by_turn for k in (*_PREREQUISITES.get(kind, ()), kind)]
+        ordered = [k for kind in sorted(kinds) for k in (*_PREREQUISITES.get(kind, ()), kind)]
         return [kind for kind in dict.fromkeys(ordered) if kind in FAMILY_OF]
 
     def _logs_calls(self, selection: Selection) -> bool:
@@ -181,17 +179,25 @@ class Source(ABC):
                 with suppress(CuptiError):
                     _control.rest_worker(False)
 
-    def _enable_all(self, selection: Selection) -> None:
-        needed = self.needed(selection)
+    def _enable_all(self, sink: Sink) -> None:
+        needed = self.needed(sink.selection)
         if dumped := DUMPED.intersection(needed, self._enabled):
             self._turn_off(dumped)
         missing = [kind for kind in needed if kind not in self._enabled]
+        work, dumps = ([kind for kind in missing if kind in group] for group in (GPU_WORK, DUMPED))
         # Dumped records are slow to fill in, and other threads' could push their buffer out.
-        for needs_quiet, kinds in groupby(missing, (GPU_WORK | DUMPED).__contains__):
-            callbacks = self._callbacks if needs_quiet else None
-            with callbacks.between_launches(_PATIENCE) if callbacks else nullcontext():
-                for kind in kinds:
-                    self._try_to_enable(kind, selection)
+        callbacks = self._callbacks if work or dumps else None
+        with callbacks.between_launches() if callbacks else nullcontext():
+            self._enable_work(work, sink)
+            for kind in dumps:
+                self._try_to_enable(kind, sink.selection)
+        for kind in missing:
+            if kind not in GPU_WORK | DUMPED:
+                self._try_to_enable(kind, sink.selection)
+
+    def _enable_work(self, kinds: list[ActivityKind], sink: Sink) -> None:
+        for kind in kinds:
+            self._try_to_enable(kind, sink.selection)
 
     def _try_to_enable(self, kind: ActivityKind, selection: Selection) -> None:
         if kind == ActivityKind.ENVIRONMENT and not process.devices():

@@ -98,6 +98,16 @@ class ClassicSource(Source):
         if attribute not in self._before:
             self._before[attribute] = _classic.swap_attribute(attribute, value)
 
+    def _enable_work(self, kinds: list[ActivityKind], sink: Sink) -> None:
+        """A launch that slipped past the hold may leave a record that blocks all later ones."""
+        was_off = not self.is_on
+        super()._enable_work(kinds, sink)
+        if kinds and was_off and self._callbacks is not None:
+            self._callbacks.wait_for_launches()
+            if self.collector.pending():  # Those launches began before the start, and so can go.
+                self.collector.open_window(sink.decoder)
+                self.flush(forced=True)
+
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
         if kind in _RATIONED and has_graph_limit():
             self._enable_rationed(kind)

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import ActivityKind, library
+from cuda_monitor.cupti import ActivityKind, _driver, library
 from cuda_monitor.recording import session
 from tests.recording.support import counts, wait_until
 from tests.recording.test_rivals import import_profiler, profile
-from tests.standin import CUPTI_12, CUPTI_13_0_0, V2
+from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0, V2
 from tests.standin.isolation import isolated
 
 
@@ -63,6 +63,28 @@ def test_no_launch_is_under_way_while_kernels_are_enabled(gpu):
         for _ in range(3):
             cm.Monitor("gpu").start().stop()
     assert gpu.settings.straddlers == 0
+
+
+@isolated(CUPTI_12, CLASSIC)
+def test_a_launch_that_slips_past_the_hold_blocks_no_later_record(gpu):
+    cm.Monitor().start().stop()
+    waits = []
+    with ThreadPoolExecutor(1) as pool:
+        launch = pool.submit(gpu.graph, "unseen", linger=1)
+        wait_until(lambda: gpu.lingering)
+
+        def wait_for_locks():
+            """The launch does not yet hold the context's lock at the first wait."""
+            if waits:
+                launch.result()
+            waits.append(launch.done())
+
+        _driver.wait_for_locks = wait_for_locks
+        monitor = cm.Monitor().start()
+    gpu.launch("mine", count=3)
+    trace = monitor.stop(timeout=2)
+    assert gpu.settings.straddlers == 1
+    assert (counts(trace), trace.health.ok) == ({"mine": 3}, True)
 
 
 @isolated(CUPTI_12)

@@ -38,6 +38,6 @@ class Rival:
     def stop(self):
         """The number of kernels since `start`."""
         self._cupti.cuptiActivityDisable(KERNEL)
-        self._cupti.cuptiActivityFlushAll(0)
+        self._cupti.cuptiActivityFlushAll(1)  # Forced.
         filled, self._filled = self._filled, 0
         return filled // _classic.record_size(KERNEL)

@@ -99,14 +99,20 @@ static void submit_one(const Work *work) {
     };
     call_back(runtime, &data, slots[0]);
     call_back(driver, &data, slots[1]);
+    Work done = *work;
     if (work->linger_us) {
         standin_lingering++;
+        bool was_traced = CLASSIC->enabled[work->kind];
         pthread_mutex_unlock(&lock);
         usleep(work->linger_us);
         pthread_mutex_lock(&lock);
         standin_lingering--;
+        if (!was_traced && CLASSIC->enabled[work->kind]) {
+            done.running = true; /* Its record never completes. */
+            done.duration = NEVER;
+        }
     }
-    if (work->kind) run_on_gpu(work, call.correlation);
+    if (work->kind) run_on_gpu(&done, call.correlation);
     data.callbackSite = CUPTI_API_EXIT;
     call_back(driver, &data, slots[1]);
     call_back(runtime, &data, slots[0]);
