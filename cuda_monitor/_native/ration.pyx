@@ -31,9 +31,9 @@ cdef bint ration_is_spent(const Pool* pool) noexcept nogil:
 
 cdef void ration_enforce(Ration* ration) noexcept nogil:
     """Call at the entry of a graph launch, before passing the gate."""
-    cdef uint32_t kinds[4]
-    kinds[0], kinds[1] = abi.CUPTI_ACTIVITY_KIND_MEMCPY2, abi.CUPTI_ACTIVITY_KIND_MEMCPY
-    kinds[2], kinds[3] = abi.CUPTI_ACTIVITY_KIND_MEMSET, abi.CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL
+    cdef uint32_t kinds[3]
+    kinds[0], kinds[1] = abi.CUPTI_ACTIVITY_KIND_MEMCPY, abi.CUPTI_ACTIVITY_KIND_MEMSET
+    kinds[2] = abi.CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL
     atomic_set(&ration.applies, False)  # First: a start may be enabling them, and sets it again.
-    gate_disable_before_launch(kinds, 4)
+    gate_disable_before_launch(kinds, 3)
     atomic_add(&ration.times_spent, 1)

@@ -120,8 +120,8 @@ class Callbacks:
         for kind, calls in wanted.items():
             for call in sorted(calls ^ self._on[kind]):
                 self._switch(_calls.DOMAINS[kind], call, call in calls)
-        self._on = wanted
-        self._saw_calls |= any(wanted.values())
+                self._on[kind] ^= {call}
+                self._saw_calls = True
         if self._collector.is_noting_names and not was_noting_names:
             self._collector.note_names()  # A module was unloaded as its callbacks were turned off.
 

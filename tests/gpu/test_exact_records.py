@@ -57,6 +57,14 @@ def test_kernels_copies_and_memsets(attach, libcupti):
     assert info.devices[0].multiprocessors > 0
 
 
+def test_a_copy_between_two_contexts():
+    gpu, peer = Gpu(), Gpu(own_context=True)
+    with cm.Monitor("gpu") as monitor:
+        gpu.copy_from(peer, 4321)
+    assert_recorded(monitor.trace, {})
+    assert copies(monitor.trace) in ([("dtod", 4321)], [("ptop", 4321)])
+
+
 def test_durations_and_streams():
     gpu = Gpu()
     side = gpu.new_stream()

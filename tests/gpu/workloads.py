@@ -101,6 +101,12 @@ class Gpu:
         assert nbytes <= BUFFER_BYTES
         check(function(target, source, nbytes, self._enter(stream)))
 
+    def copy_from(self, peer, nbytes):
+        """Copy from another `Gpu`'s context."""
+        assert nbytes <= BUFFER_BYTES
+        ends = self._memory, self.context, peer._memory, peer.context
+        check(driver.cuMemcpyPeerAsync(*ends, nbytes, self._enter()))
+
     def memset(self, nbytes, value=0, *, stream=None):
         """Set device memory to a byte."""
         assert nbytes <= BUFFER_BYTES

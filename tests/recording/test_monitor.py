@@ -17,6 +17,14 @@ from tests.standin.gpu import Gpu
 from tests.standin.isolation import isolated
 
 
+@isolated(V2, CLASSIC)
+def test_peer_copies_are_enabled_only_where_they_do_not_come_with_other_copies(gpu):
+    expected = {ActivityKind.MEMCPY, *[ActivityKind.MEMCPY2] * (gpu.records == "v2")}
+    for kinds in "memcpys", "memcpy2":
+        with cm.Monitor(kinds):
+            assert gpu.enabled_kinds == expected
+
+
 @isolated(V2, CLASSIC, CUPTI_12)
 def test_every_library_gives_the_same_arrays(gpu):
     gpu.launch("before")

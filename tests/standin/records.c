@@ -55,6 +55,7 @@ size_t classic_size(uint32_t kind) {
     case KIND(CONCURRENT_KERNEL):
         return old ? sizeof(CUpti_ActivityKernel9) : sizeof(CUpti_ActivityKernel10);
     case KIND(MEMCPY): return old ? sizeof(CUpti_ActivityMemcpy5) : sizeof(CUpti_ActivityMemcpy6);
+    case KIND(MEMCPY2): return sizeof(CUpti_ActivityMemcpyPtoP4);
     case KIND(MEMSET): return sizeof(CUpti_ActivityMemset4);
     case KIND(RUNTIME):
     case KIND(DRIVER): return sizeof(CUpti_ActivityAPI);
