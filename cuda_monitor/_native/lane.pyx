@@ -164,6 +164,7 @@ cdef void complete(
         ration_charge(&lane.ration, buffer)
         if info and info.ppRecordLayouts:
             copy_layout(buffer, info)
+        lane_submit_calls(lane)  # First, so that no batch has work without its launch call.
         submit(lane, buffer)
         turn = lane.submitted
         while lane.synchronous and lane.open and lane.decoded < turn:

@@ -31,23 +31,24 @@ class Batcher:
         self._markers: tuple[Rows, Strings] | None = None
         self._latest_correlation = 0
 
-    def take(self, now: int, is_settled: Callable[[], bool] | None) -> Tables:
-        """The rows so far. `is_settled` tells when the GPU work launched so far has arrived.
+    def take(self, now: int, mark: Callable[[], context.IsSettled] | None) -> Tables:
+        """The rows so far. `mark` returns a test of whether the work launched by then has arrived.
 
         It is None for the last batch, which also gets the ranges that are still open.
         """
         strings = StringsBuilder()
         arrays, tidy, health = self._sink.take(strings)
+        is_settled = mark() if mark else None
         self._widen_correlation_ids(arrays)
         for table in _STATIC_TABLES:
             if len(arrays.get(table, ())):  # Each monitor that starts has CUPTI list these again.
                 arrays[table] = np.unique(arrays[table])
-        own, dropped = _scope_rows(self.scopes, strings)
-        earlier = self.history.context(arrays, strings, self._widen)
         open_log = ScopeLog(Budget(sys.maxsize), self._since)
         if is_settled is not None:
-            open_log.add_open()
+            open_log.add_open()  # Before the closed ones: one that closes in between is in both.
+        own, dropped = _scope_rows(self.scopes, strings)
         still_open, _ = _scope_rows(open_log, strings)
+        earlier = self.history.context(arrays, strings, self._widen)
         if self._sink.selection.nvtx and "marker" in arrays:
             closed, waiting = self._pair_markers(arrays, strings)
             own["ranges"].append(closed)

@@ -13,6 +13,8 @@ from cuda_monitor.tables.container import distinct, join, take
 _BATCH_OVERHEAD = 4096
 _CALL_COLUMNS = {"start", "correlation_id"}
 
+IsSettled = Callable[[], bool]
+
 
 def adopt(table: str, rows: Rows, old: Strings, new: StringsBuilder) -> Rows:
     """Move the strings that `rows` use into another table, changing the rows in place."""
@@ -25,7 +27,7 @@ def adopt(table: str, rows: Rows, old: Strings, new: StringsBuilder) -> Rows:
 @dataclass
 class _Earlier:
     tables: Tables
-    is_settled: Callable[[], bool]
+    is_settled: IsSettled
     size: int
     was_settled: bool = False
 
@@ -67,13 +69,11 @@ class History:
         collect("task_runs", "end", since)
         return found
 
-    def add(
-        self, batch: Tables, still_open: Mapping[str, Rows], is_settled: Callable[[], bool]
-    ) -> bool:
+    def add(self, batch: Tables, still_open: Mapping[str, Rows], is_settled: IsSettled) -> bool:
         """Remember a batch and its open scopes. False if one that is still needed had to go."""
         self._batches = [earlier for earlier in self._batches if not earlier.was_settled]
-        parts = {
-            t: [batch[t], *([still_open[t]] if t in still_open else [])] for t in schema.HOST_TABLES
+        parts = {  # Of a scope that is in both, the later row counts.
+            t: [*([still_open[t]] if t in still_open else []), batch[t]] for t in schema.HOST_TABLES
         }
         if "api_calls" in batch.arrays and (host := merge(parts)):  # Copies: users edit theirs.
             kept = Tables(host, batch.strings)

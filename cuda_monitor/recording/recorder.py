@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cuda_monitor._errors import UnavailableError
@@ -14,6 +14,7 @@ from cuda_monitor._support import warn
 from cuda_monitor.cupti import library
 from cuda_monitor.recording import nvtx, process, scopes, session  # noqa: F401 (sets up scopes)
 from cuda_monitor.recording.batches import Batcher
+from cuda_monitor.recording.context import IsSettled
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.source import Source
 from cuda_monitor.recording.threads import Deadline, new_lock
@@ -98,8 +99,8 @@ class Recorder:
             with self._session.flushed(self.member) as source:
                 now = time.time_ns()
                 first = earlier[1] if earlier[0] is source else 0
-                settler = None if self._finished else self._settler(source, first)
-                batch = self._batcher.take(now, settler)
+                mark = None if self._finished else partial(self._settler, source, first)
+                batch = self._batcher.take(now, mark)
             arrays = dict(batch.arrays)
             if self._counters is not None:
                 arrays["counters"] = in_time_order(self._counters.take())
@@ -122,7 +123,7 @@ class Recorder:
                 return 0.0
             return time.monotonic() - self._progress[1]
 
-    def _settler(self, source: Source | None, first: int) -> Callable[[], bool]:
+    def _settler(self, source: Source | None, first: int) -> IsSettled:
         """Tells, under the session's lock, whether the buffers from `first` to now are back."""
         if source is None:
             return lambda: True

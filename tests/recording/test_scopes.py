@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from contextvars import Context
 from functools import partial
 
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.recording import open_scopes
+from cuda_monitor.recording import batches, open_scopes
+from cuda_monitor.recording.sink import Sink
 from tests.recording.support import in_threads, launch_scopes, names
 from tests.standin import V2
 from tests.standin.isolation import isolated
@@ -204,3 +206,44 @@ def test_a_batch_knows_the_scopes_of_its_neighbours(gpu):
     whole = cm.concat([*batches, monitor.trace])
     assert (names(whole, "ranges"), len(whole.api_calls)) == (["open", "closed", "nvtx"], 2)
     assert launch_scopes(whole) == expected[2] | expected[3]
+
+
+@isolated()
+def test_work_that_arrives_as_a_batch_is_cut_brings_its_launch_calls(gpu):
+    take = Sink.take
+
+    def launch_and_take(sink, strings):
+        Sink.take = take
+        gpu.launch(count=3000)
+        gpu.wait_for_delivery()
+        time.sleep(0.1)  # For the decoding thread.
+        return take(sink, strings)
+
+    with cm.Monitor(max_memory=8 << 20) as monitor:
+        Sink.take = launch_and_take
+        (batch,) = in_threads(cm.scope("step")(monitor.drain))
+    assert set(batch.scopes(batch.kernels)) == {"step"}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@isolated()
+def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):
+    take, step = batches._scope_rows, cm.scope("step")
+
+    def close_and_take(log, strings):
+        batches._scope_rows = take
+        rows = take(log, strings) if when == "after" else None
+        gpu.launch("late")
+        step.__exit__(None, None, None)
+        return rows or take(log, strings)
+
+    def work():  # Not on the main thread, which has another do its draining.
+        with step:
+            gpu.launch("early")
+            batches._scope_rows = close_and_take
+            return monitor.drain()
+
+    with cm.Monitor() as monitor:
+        (first,) = in_threads(work)
+    assert launch_scopes(first) == {"early": "step"}
+    assert launch_scopes(monitor.trace) == {"late": "step"}
