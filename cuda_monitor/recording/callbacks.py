@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from cuda_monitor._errors import CuptiError
+from cuda_monitor._native import grace
 from cuda_monitor._native.collector import Collector
 from cuda_monitor.cupti import Subscriber, _calls, _driver, library
 from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain, ResourceCallback
@@ -18,9 +19,9 @@ _STALE_NAME_VERSIONS = range(130000, 130401)
 _FIRST_THAT_DISABLES_SAFELY = 130001
 _GRAPH_LIMIT_VERSIONS = (27, 28, 130000)
 _LAUNCH_PATIENCE = 0.25
-_LEAVING_SECONDS = 0.001
-_GATED_LEAVING_SECONDS = 0.005
-_BUSY_LEAVING_SECONDS = 0.1  # A launching thread may have lost its core, or be waiting for the GPU.
+_LEAVING_PATIENCE = 0.5
+# Work that other threads launched during a stop could count as the next monitor's dropped records.
+_BUSY_LEAVING_SECONDS = 0.1
 
 
 def has_stale_names() -> bool:
@@ -131,8 +132,8 @@ class Callbacks:
             self._switch(domain, None, False)
         if self._collector.take_saw_launch():
             time.sleep(_BUSY_LEAVING_SECONDS)
-        elif self._saw_calls or self._collector.is_noting_names:
-            time.sleep(_GATED_LEAVING_SECONDS if self._gated else _LEAVING_SECONDS)
+        if self._saw_calls or self._collector.is_noting_names:
+            grace.wait(_LEAVING_PATIENCE)
 
     def _switch(self, domain: CallbackDomain, callback: int | None, on: bool) -> None:
         with suppress(CuptiError):  # An older library lacks the newer callbacks.
