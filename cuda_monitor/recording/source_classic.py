@@ -40,6 +40,7 @@ class ClassicSource(Source):
         try:
             self._subscribe(refusal)
             self.collector.set_classic_layout(_layout())
+            self._set(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
             # A flush can crash a thread that is adding a record to a buffer of its own.
             with suppress(CuptiError):  # Before 12.3 there are no such buffers.
                 self._set(ActivityAttr.PER_THREAD_ACTIVITY_BUFFER, False)
@@ -65,11 +66,6 @@ class ClassicSource(Source):
     def fit(self, selection: Selection) -> Selection:
         selection = attributes.fit(selection, is_v2=False)
         return layouts.fit(selection, _layout(), library.load().release)
-
-    def attach(self, sink: Sink) -> None:
-        if not sink.selection.kinds <= GPU_WORK:  # Records of GPU work have no thread id.
-            self._set(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
-        super().attach(sink)
 
     def needed(self, selection: Selection) -> list[ActivityKind]:
         """Peer copies come with the other copies. Enabling them as well slows every graph node."""

@@ -60,9 +60,10 @@ def test_kernels_copies_and_memsets(attach, libcupti):
 def test_a_copy_between_two_contexts():
     gpu, peer = Gpu(), Gpu(own_context=True)
     with cm.Monitor("gpu") as monitor:
+        gpu.copy_from(peer, 1)  # CUPTI makes no record of the first.
         gpu.copy_from(peer, 4321)
     assert_recorded(monitor.trace, {})
-    assert copies(monitor.trace) in ([("dtod", 4321)], [("ptop", 4321)])
+    assert copies(monitor.trace)[-1:] == [("dtod", 4321)]
 
 
 def test_durations_and_streams():

@@ -1,6 +1,5 @@
 """Monitors that nest and overlap share one subscription, and each gets its own window."""
 
-import threading
 import time
 from functools import partial
 
@@ -45,15 +44,6 @@ def test_overlapping_monitors_have_their_own_windows_and_fields():
     assert len(first.trace.memcpys) == len(second.trace.api_calls) == 0
     starts = [named(monitor.trace, "c").start for monitor in (first, second, third)]
     assert np.ptp(starts, axis=0).max() < 10_000
-
-
-def test_a_monitor_that_joins_one_without_thread_ids_gets_the_system_s():
-    gpu = Gpu()
-    with cm.Monitor("gpu"):
-        gpu.launch()
-        with cm.Monitor("api_calls") as inner:
-            gpu.launch()
-    assert set(inner.trace.api_calls.thread_id) == {threading.get_native_id()}
 
 
 @pytest.mark.parametrize("inner_kinds", ["default", "full"])

@@ -1,13 +1,11 @@
 """Several monitors at once."""
 
-import threading
-
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind
 from tests.recording.support import counts, launch_scopes, names
-from tests.standin import CLASSIC, V2
+from tests.standin import V2
 from tests.standin.isolation import isolated
 
 
@@ -36,13 +34,6 @@ def test_staggered_monitors_get_their_own_windows(gpu, first_kinds, second_kinds
             assert len(trace.api_calls) == 2
             assert launch_scopes(trace) == {name: name for name in steps}
     assert (gpu.subscribers, gpu.enabled_kinds) == (0, set())
-
-
-@isolated(V2, CLASSIC)
-def test_a_monitor_that_joins_one_without_thread_ids_gets_the_system_s(gpu):
-    with cm.Monitor("gpu"), cm.Monitor("api_calls") as inner:
-        gpu.call("cudaMalloc")
-    assert inner.trace.api_calls.thread_id.tolist() == [threading.get_native_id()]
 
 
 @isolated()
