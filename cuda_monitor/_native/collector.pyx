@@ -47,16 +47,13 @@ from cuda_monitor._errors import UnavailableError, UsageError
 
 cdef size_t SMALLEST_BUFFER = 4 << 10
 cdef size_t LARGEST_BUFFER = 1 << 20
-# Rows in a shared buffer wait until it is full, if the GPU is never idle.
-cdef size_t LARGEST_SHARED_BUFFER = 256 << 10
 cdef int64_t QUIET_NS = 3_000_000
 cdef int64_t LONGEST_WITH_GIL_NS = 20_000_000
 
 
-cdef size_t buffer_size_for(size_t memory, bint shared) noexcept:
+cdef size_t buffer_size_for(size_t memory) noexcept:
     """Small enough that a tight bound still has a buffer for each of many threads."""
-    cdef size_t largest = LARGEST_SHARED_BUFFER if shared else LARGEST_BUFFER
-    return min(max(memory // 64 // SMALLEST_BUFFER, 1) * SMALLEST_BUFFER, largest)
+    return min(max(memory // 64 // SMALLEST_BUFFER, 1) * SMALLEST_BUFFER, LARGEST_BUFFER)
 
 
 cdef Buffer* filling(Lane* lane) noexcept nogil:
@@ -101,11 +98,11 @@ cdef class Collector:
         if lane == NULL:
             raise UnavailableError(f"At most {<int>LANES} subscribers can collect buffers at once.")
         pthread_mutex_lock(&lane.lock)
-        lane.pool.buffer_size = buffer_size_for(raw_memory, False)
+        lane.pool.buffer_size = buffer_size_for(raw_memory)
         lane.pool.allocated = lane.pool.next_serial = 0
         lane.fixed_limit = raw_memory
         lane.submitted = lane.decoded = lane.dropped_calls = lane.classic_words = 0
-        lane.ration.serial = lane.portion = 0
+        lane.ration.serial = lane.portion = lane.last_lent_at = 0
         lane.open, lane.shares = True, False
         pthread_mutex_unlock(&lane.lock)
         self.lane = lane
@@ -281,8 +278,8 @@ cdef class Collector:
             memory = max(memory, (<Decoder>window.decoder).budget.limit)
             lane.synchronous |= (<Decoder>window.decoder).follows_pointers
             window = window.next
-        if memory and lane.pool.buffer_size != buffer_size_for(memory, lane.shares):
-            lane.pool.buffer_size = buffer_size_for(memory, lane.shares)
+        if memory and lane.pool.buffer_size != buffer_size_for(memory):
+            lane.pool.buffer_size = buffer_size_for(memory)
             pool_clear(&lane.pool)
         pthread_mutex_unlock(&lane.lock)
         pthread_mutex_unlock(&lane.decoding)

@@ -64,7 +64,8 @@ cdef extern from *:
 cdef Lane lanes[LANES]
 cdef size_t next_lane
 cdef size_t SMALLEST_PORTION = 8 << 10
-cdef int64_t BRIEF_NS = 20_000_000
+cdef size_t LARGEST_RECORD = 512
+cdef int64_t BRIEF_NS = 40_000_000
 
 
 cdef Lane* lane_claim() noexcept nogil:
@@ -128,13 +129,20 @@ cdef void submit(Lane* lane, Buffer* buffer) noexcept nogil:
 cdef size_t next_portion(Lane* lane) noexcept nogil:
     """On a GPU that never idles, rows wait until a shared buffer is full. So fit it to the pace."""
     cdef int64_t asked_at = steady(), lasted = asked_at - lane.last_lent_at
-    lane.last_lent_at = asked_at
-    if lasted < BRIEF_NS:
+    if lane.last_lent_at and lasted < BRIEF_NS:
         lane.portion = min(2 * lane.portion, lane.pool.buffer_size)
-    elif lasted > 4 * BRIEF_NS:
-        lane.portion //= 2
-    lane.portion = max(lane.portion, SMALLEST_PORTION)
+    elif lane.last_lent_at and lasted > 4 * BRIEF_NS:
+        lane.portion = lane.portion // (lasted // (2 * BRIEF_NS))
+    lane.last_lent_at = asked_at
+    lane.portion = max(lane.portion // SMALLEST_PORTION, 1) * SMALLEST_PORTION
     return lane.portion
+
+
+cdef void note_unfilled(Lane* lane, size_t filled) noexcept nogil:
+    """A flush took the newest shared buffer back, so how long it lasted tells nothing."""
+    lane.last_lent_at = 0
+    if filled < lane.portion // 8:  # CUPTI zeroes all of it, on the launching thread.
+        lane.portion //= 2
 
 
 cdef void request(int index, uint8_t** data, size_t* size, size_t* most) noexcept nogil:
@@ -160,6 +168,8 @@ cdef void complete(
     pthread_mutex_lock(&lane.lock)
     cdef Buffer* buffer = queue_remove(&lane.lent, data)
     if buffer:
+        if lane.shares and lane.lent.first == NULL and filled + LARGEST_RECORD < buffer.filled:
+            note_unfilled(lane, filled)
         buffer.filled = min(filled, buffer.filled)
         ration_charge(&lane.ration, buffer)
         if info and info.ppRecordLayouts:

@@ -35,4 +35,3 @@ cdef Buffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil
 cdef void pool_release(Pool* pool, Buffer* buffer) noexcept nogil
 cdef void pool_trim(Pool* pool) noexcept nogil
 cdef void pool_clear(Pool* pool) noexcept nogil
-cdef size_t pool_in_use(const Pool* pool) noexcept nogil

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from cuda_monitor._native.pool cimport Buffer, Pool
+from cuda_monitor._native.pool cimport Buffer, Queue
 
 
 cdef struct Ration:
@@ -10,5 +10,5 @@ cdef struct Ration:
 
 
 cdef void ration_charge(Ration* ration, const Buffer* buffer) noexcept nogil
-cdef bint ration_is_spent(const Pool* pool) noexcept nogil
+cdef bint ration_is_spent(const Queue* lent) noexcept nogil
 cdef void ration_enforce(Ration* ration) noexcept nogil

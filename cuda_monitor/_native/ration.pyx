@@ -7,7 +7,6 @@ cannot tell a launched graph's size, so the bytes of the buffers that took its r
 from libc.stdint cimport uint32_t
 
 from cuda_monitor._native.gate cimport gate_disable_before_launch
-from cuda_monitor._native.pool cimport pool_in_use
 from cuda_monitor._native.system cimport atomic_add, atomic_get, atomic_set
 from cuda_monitor.cupti cimport _abi as abi
 
@@ -24,9 +23,14 @@ cdef void ration_charge(Ration* ration, const Buffer* buffer) noexcept nogil:
         atomic_add(&spent, buffer.filled)
 
 
-cdef bint ration_is_spent(const Pool* pool) noexcept nogil:
-    """Buffers still in use count as full. Hold the lane's lock."""
-    return atomic_get(&spent) + pool_in_use(pool) > ALLOWED
+cdef bint ration_is_spent(const Queue* lent) noexcept nogil:
+    """Buffers that CUPTI still has count as full. Hold the lane's lock."""
+    cdef size_t total = atomic_get(&spent)
+    cdef const Buffer* buffer = lent.first
+    while buffer:
+        total += buffer.filled
+        buffer = buffer.next
+    return total > ALLOWED
 
 
 cdef void ration_enforce(Ration* ration) noexcept nogil:

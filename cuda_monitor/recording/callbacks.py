@@ -20,7 +20,7 @@ _FIRST_THAT_DISABLES_SAFELY = 130001
 _GRAPH_LIMIT_VERSIONS = (27, 28, 130000)
 _LAUNCH_PATIENCE = 0.25
 _LEAVING_PATIENCE = 0.5
-# Work that other threads launched during a stop could count as the next monitor's dropped records.
+# If other threads launched during a stop, CUPTI can report drops to a monitor that starts at once.
 _BUSY_LEAVING_SECONDS = 0.1
 
 

@@ -104,6 +104,19 @@ def test_slow_work_on_a_gpu_that_never_idles_still_arrives(gpu):
     assert arrived + len(monitor.trace.kernels) == 151
 
 
+@isolated(CLASSIC)
+def test_a_burst_does_not_hold_back_slow_work_once_the_gpu_has_idled(gpu):
+    with cm.Monitor("gpu") as monitor:
+        gpu.launch(count=50_000)
+        for _ in range(10):
+            gpu.launch()
+            monitor.drain()
+        gpu.launch(count=100)
+        gpu.hang()
+        assert len(monitor.drain().kernels) > 0
+        gpu.release()
+
+
 @isolated()
 def test_records_that_are_added_behind_a_hang_are_no_progress(gpu):
     def launch_and_look():
