@@ -10,8 +10,9 @@ from contextlib import contextmanager
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import ActivityKind, _driver, library
+from cuda_monitor.cupti import ActivityKind, _control, _driver, library
 from cuda_monitor.recording import session
+from cuda_monitor.recording.source import Source
 from tests.recording.support import counts, wait_until
 from tests.recording.test_rivals import import_profiler, profile
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0, V2
@@ -106,6 +107,30 @@ def test_tracing_stays_on_if_a_call_takes_too_long(gpu):
         assert counts(monitor.stop()) == {"mine": 1}
         assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
     gpu.launch("between")
+    assert_next_monitor_is_exact_and_turns_all_off(gpu)
+
+
+@isolated(CUPTI_12)
+def test_no_flush_is_forced_for_later_work_while_tracing_stays_on(gpu):
+    monitor = cm.Monitor().start()
+    gpu.launch("mine")
+    flush, disable_all, forced_flushes = _control.flush, Source.disable_all, []
+
+    def hang_and_disable(source):
+        gpu.hang("later")
+        disable_all(source)
+
+    def note_and_flush(forced=False):
+        forced_flushes.append(forced)
+        flush(forced=forced)
+
+    Source.disable_all, _control.flush = hang_and_disable, note_and_flush
+    trace = monitor.stop()
+    assert (counts(trace), trace.health.ok) == ({"mine": 1}, True)
+    assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
+    assert set(forced_flushes) == {False}
+    Source.disable_all = disable_all
+    gpu.release()
     assert_next_monitor_is_exact_and_turns_all_off(gpu)
 
 
