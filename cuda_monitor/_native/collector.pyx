@@ -25,6 +25,7 @@ from cuda_monitor._native.lane cimport (
     lane_trim,
 )
 from cuda_monitor._native.pool cimport Buffer, Queue, pool_clear, queue_pop
+from cuda_monitor._native.ration cimport ration_use_up
 from cuda_monitor._native.system cimport (
     atomic_add,
     atomic_get,
@@ -141,11 +142,13 @@ cdef class Collector:
     def is_noting_names(self):
         return atomic_get(&self.live().guards.noting_names) != 0
 
-    def take_saw_launch(self):
-        """Whether the subscriber callback was told of a launch since the last call."""
-        cdef bint saw = atomic_get(&self.live().guards.saw_launch)
-        atomic_set(&self.lane.guards.saw_launch, False)
-        return saw
+    @property
+    def saw_launch(self):
+        """Whether the subscriber callback was told of a launch since `forget_launches`."""
+        return atomic_get(&self.live().guards.saw_launch) != 0
+
+    def forget_launches(self):
+        atomic_set(&self.live().guards.saw_launch, False)
 
     def guard_graphs(self):
         """End graph-level tracing if a graph from before it is launched."""
@@ -166,6 +169,11 @@ cdef class Collector:
     @property
     def is_rationing(self):
         return atomic_get(&self.live().ration.applies) != 0
+
+    def use_up_ration(self):
+        """If graph nodes were traced, let no later graph launch of this process be."""
+        ration_use_up(&self.locked().ration)
+        pthread_mutex_unlock(&self.lane.lock)
 
     def take_ration_spent(self):
         """Whether the ration has ended the tracing of GPU work since the last call."""

@@ -130,7 +130,7 @@ class Callbacks:
         """Call before unsubscribing, which frees what CUPTI uses in the middle of a callback."""
         for domain in (CallbackDomain.RESOURCE, *_calls.DOMAINS.values()):
             self._switch(domain, None, False)
-        if self._collector.take_saw_launch():
+        if self._collector.saw_launch:
             time.sleep(_BUSY_LEAVING_SECONDS)
         if self._saw_calls or self._collector.is_noting_names:
             grace.wait(_LEAVING_PATIENCE)

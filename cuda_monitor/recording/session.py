@@ -229,7 +229,7 @@ class Session:
             source.flush()
             # A forced flush would cost any other client the times of its running work.
             alone = len(self._sources) == 1 and not _control.enabled_kind_count()
-            # If tracing had to stay on, it can crash a launch: risk that only for the window's sake.
+            # With tracing left on it can crash a launch, so risk that only for the window's sake.
             if alone and source.collector.pending(member.sink.decoder if source.is_on else None):
                 source.flush(forced=True)
         if held := source.collector.pending(member.sink.decoder):

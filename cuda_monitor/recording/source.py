@@ -27,7 +27,7 @@ GPU_WORK = {
     ActivityKind.MEMSET,
 }
 
-_PATIENCE = 0.25
+PATIENCE = 0.25
 _PREREQUISITES = {
     ActivityKind.MEMCPY2: [ActivityKind.MEMCPY],
     ActivityKind.CUDA_EVENT: [ActivityKind.SYNCHRONIZATION],
@@ -82,7 +82,7 @@ class Source(ABC):
     def end_window(self, sink: Sink) -> None:
         """Give `sink` no later buffer, and charge it with no later drop."""
         self.collector.end_window(sink.decoder)
-        self.collector.take_saw_launch()  # Any from now on is another thread's.
+        self.collector.forget_launches()  # Any from now on is another thread's.
         self.flush()
         self._ended.add(sink)
 
@@ -129,7 +129,7 @@ class Source(ABC):
         with self._switching():
             return self._turn_off([ActivityKind.GRAPH_TRACE])
 
-    def disable_all(self, patience: float = _PATIENCE) -> None:
+    def disable_all(self, patience: float = PATIENCE) -> None:
         """Make no more records, if that can be done. Those of work in flight still come."""
         self._waiting_for_cuda.clear()
         with self._switching():
@@ -220,7 +220,7 @@ class Source(ABC):
         if kind == ActivityKind.GRAPH_TRACE and self._callbacks is not None:
             self._callbacks.note_new_graphs()
 
-    def _turn_off(self, kinds: Collection[ActivityKind], patience: float = _PATIENCE) -> bool:
+    def _turn_off(self, kinds: Collection[ActivityKind], patience: float = PATIENCE) -> bool:
         if needs_gate() and not DUMPED.issuperset(kinds):
             _driver.wait_for_locks()  # The gate cannot see calls from before the subscription.
             if not self.collector.disable_alone(kinds, patience):

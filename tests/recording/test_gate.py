@@ -12,6 +12,7 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind, _control, _driver, library
 from cuda_monitor.recording import session
+from cuda_monitor.recording.callbacks import has_graph_limit
 from cuda_monitor.recording.source import Source
 from tests.recording.support import counts, wait_until
 from tests.recording.test_rivals import import_profiler, profile
@@ -50,7 +51,7 @@ def assert_next_monitor_is_exact_and_turns_all_off(gpu):
 @pytest.mark.parametrize("kinds", ["gpu", "default", "graph", "full"])
 @isolated(CUPTI_12, CUPTI_13_0_0)
 def test_other_threads_wait_outside_while_tracing_is_turned_off(gpu, kinds):
-    for _ in range(3):
+    for _ in range(1 if has_graph_limit() else 3):  # There, such a stop uses up the ration.
         monitor = cm.Monitor(kinds).start()
         gpu.launch("mine")
         with replaying(gpu, linger=0.005):
@@ -116,9 +117,9 @@ def test_no_flush_is_forced_for_later_work_while_tracing_stays_on(gpu):
     gpu.launch("mine")
     flush, disable_all, forced_flushes = _control.flush, Source.disable_all, []
 
-    def hang_and_disable(source):
+    def hang_and_disable(*arguments):
         gpu.hang("later")
-        disable_all(source)
+        disable_all(*arguments)
 
     def note_and_flush(forced=False):
         forced_flushes.append(forced)
