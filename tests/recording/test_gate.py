@@ -5,7 +5,7 @@ The stand-in aborts where an old library would deadlock.
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -51,12 +51,14 @@ def assert_next_monitor_is_exact_and_turns_all_off(gpu):
 @pytest.mark.parametrize("kinds", ["gpu", "default", "graph", "full"])
 @isolated(CUPTI_12, CUPTI_13_0_0)
 def test_other_threads_wait_outside_while_tracing_is_turned_off(gpu, kinds):
-    for _ in range(1 if has_graph_limit() else 3):  # There, such a stop uses up the ration.
-        monitor = cm.Monitor(kinds).start()
-        gpu.launch("mine")
-        with replaying(gpu, linger=0.005):
-            assert counts(monitor.stop())["mine"] == 1
-            assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
+    uses_up_ration = has_graph_limit() and kinds != "graph"
+    with pytest.warns(cm.MonitorWarning, match="300,000") if uses_up_ration else nullcontext():
+        for _ in range(3):
+            monitor = cm.Monitor(kinds).start()
+            gpu.launch("mine")
+            with replaying(gpu, linger=0.005):
+                assert counts(monitor.stop())["mine"] == 1
+                assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
 
 
 @isolated(CUPTI_12)
