@@ -25,7 +25,6 @@ from cuda_monitor._native.lane cimport (
     lane_trim,
 )
 from cuda_monitor._native.pool cimport Buffer, Queue, pool_clear, queue_pop
-from cuda_monitor._native.ration cimport ration_use_up
 from cuda_monitor._native.system cimport (
     atomic_add,
     atomic_get,
@@ -169,11 +168,6 @@ cdef class Collector:
     @property
     def is_rationing(self):
         return atomic_get(&self.live().ration.applies) != 0
-
-    def use_up_ration(self):
-        """If graph nodes were traced, let no later graph launch of this process be."""
-        ration_use_up(&self.locked().ration)
-        pthread_mutex_unlock(&self.lane.lock)
 
     def take_ration_spent(self):
         """Whether the ration has ended the tracing of GPU work since the last call."""

@@ -10,6 +10,5 @@ cdef struct Ration:
 
 
 cdef void ration_charge(Ration* ration, const Buffer* buffer) noexcept nogil
-cdef void ration_use_up(const Ration* ration) noexcept nogil
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil
 cdef void ration_enforce(Ration* ration) noexcept nogil

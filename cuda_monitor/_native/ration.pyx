@@ -2,7 +2,6 @@
 
 Those fault or hang the GPU once they have traced 300,000 graph nodes in a process. The driver
 cannot tell a launched graph's size, so the bytes of the buffers that took its records stand in.
-They can fault much sooner after a stop among launching threads, which therefore uses up the ration.
 """
 
 from libc.stdint cimport uint32_t
@@ -22,12 +21,6 @@ cdef void ration_charge(Ration* ration, const Buffer* buffer) noexcept nogil:
         atomic_add(&spent, KERNEL_RECORD if ration.serial else 0)
     elif buffer.serial < ration.serial:
         atomic_add(&spent, buffer.filled)
-
-
-cdef void ration_use_up(const Ration* ration) noexcept nogil:
-    """Allow no more graph nodes, if this lane has traced any. Hold the lane's lock."""
-    if ration.serial:
-        atomic_add(&spent, ALLOWED + 1)
 
 
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil:

@@ -27,7 +27,7 @@ GPU_WORK = {
     ActivityKind.MEMSET,
 }
 
-PATIENCE = 0.25
+_PATIENCE = 0.25
 _PREREQUISITES = {
     ActivityKind.MEMCPY2: [ActivityKind.MEMCPY],
     ActivityKind.CUDA_EVENT: [ActivityKind.SYNCHRONIZATION],
@@ -129,7 +129,7 @@ class Source(ABC):
         with self._switching():
             return self._turn_off([ActivityKind.GRAPH_TRACE])
 
-    def disable_all(self, patience: float = PATIENCE) -> None:
+    def disable_all(self, patience: float = _PATIENCE) -> None:
         """Make no more records, if that can be done. Those of work in flight still come."""
         self._waiting_for_cuda.clear()
         with self._switching():
@@ -220,7 +220,7 @@ class Source(ABC):
         if kind == ActivityKind.GRAPH_TRACE and self._callbacks is not None:
             self._callbacks.note_new_graphs()
 
-    def _turn_off(self, kinds: Collection[ActivityKind], patience: float = PATIENCE) -> bool:
+    def _turn_off(self, kinds: Collection[ActivityKind], patience: float = _PATIENCE) -> bool:
         if needs_gate() and not DUMPED.issuperset(kinds):
             _driver.wait_for_locks()  # The gate cannot see calls from before the subscription.
             if not self.collector.disable_alone(kinds, patience):

@@ -14,13 +14,12 @@ from cuda_monitor.recording import attributes, layouts, rivals
 from cuda_monitor.recording.callbacks import has_graph_limit, needs_gate
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
-from cuda_monitor.recording.source import DUMPED, GPU_WORK, PATIENCE, Source
+from cuda_monitor.recording.source import DUMPED, GPU_WORK, Source
 
 _RATIONED = GPU_WORK - {ActivityKind.GRAPH_TRACE}
 _GRAPH_LIMIT = (
-    "CUPTI 12.9 and 13.0.0 can destroy the CUDA context after 300,000 graph nodes, or sooner"
-    " after a stop among launching threads. Use the 'graph' preset, or another CUPTI: 12.8, or"
-    " 13.0 Update 1 and newer"
+    "CUPTI 12.9 and 13.0.0 can destroy the CUDA context after 300,000 graph nodes. Use the"
+    " 'graph' preset, or another CUPTI: 12.8, or 13.0 Update 1 and newer"
 )
 
 
@@ -84,11 +83,6 @@ class ClassicSource(Source):
     def hasten(self, sink: Sink) -> None:
         if self.sinks == [sink] and self.is_on and not needs_gate():
             self.disable_all()
-
-    def disable_all(self, patience: float = PATIENCE) -> None:
-        super().disable_all(patience)
-        if has_graph_limit() and self.collector.saw_launch:
-            self.collector.use_up_ration()
 
     def _notice_spent_ration(self) -> None:
         if not self.collector.take_ration_spent():

@@ -5,14 +5,13 @@ The stand-in aborts where an old library would deadlock.
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind, _control, _driver, library
 from cuda_monitor.recording import session
-from cuda_monitor.recording.callbacks import has_graph_limit
 from cuda_monitor.recording.source import Source
 from tests.recording.support import counts, wait_until
 from tests.recording.test_rivals import import_profiler, profile
@@ -51,14 +50,12 @@ def assert_next_monitor_is_exact_and_turns_all_off(gpu):
 @pytest.mark.parametrize("kinds", ["gpu", "default", "graph", "full"])
 @isolated(CUPTI_12, CUPTI_13_0_0)
 def test_other_threads_wait_outside_while_tracing_is_turned_off(gpu, kinds):
-    uses_up_ration = has_graph_limit() and kinds != "graph"
-    with pytest.warns(cm.MonitorWarning, match="300,000") if uses_up_ration else nullcontext():
-        for _ in range(3):
-            monitor = cm.Monitor(kinds).start()
-            gpu.launch("mine")
-            with replaying(gpu, linger=0.005):
-                assert counts(monitor.stop())["mine"] == 1
-                assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
+    for _ in range(3):
+        monitor = cm.Monitor(kinds).start()
+        gpu.launch("mine")
+        with replaying(gpu, linger=0.005):
+            assert counts(monitor.stop())["mine"] == 1
+            assert (gpu.enabled_kinds, gpu.subscribers) == (set(), 0)
 
 
 @isolated(CUPTI_12)
@@ -119,9 +116,9 @@ def test_no_flush_is_forced_for_later_work_while_tracing_stays_on(gpu):
     gpu.launch("mine")
     flush, disable_all, forced_flushes = _control.flush, Source.disable_all, []
 
-    def hang_and_disable(*arguments):
+    def hang_and_disable(source):
         gpu.hang("later")
-        disable_all(*arguments)
+        disable_all(source)
 
     def note_and_flush(forced=False):
         forced_flushes.append(forced)

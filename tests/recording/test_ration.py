@@ -1,12 +1,10 @@
 """CUPTI 12.9 and 13.0.0 are stopped short of the graph nodes that they cannot survive."""
 
-from contextlib import nullcontext
-
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind, _classic
-from tests.recording.support import counts, in_threads, wait_until_stopping
+from tests.recording.support import counts, in_threads
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0
 from tests.standin.isolation import isolated
 
@@ -52,27 +50,6 @@ def test_a_start_that_meets_the_end_of_the_ration_leaves_nothing_on(gpu):
             pass
     assert "ended early" in str(monitor.trace.health)
     assert (gpu.subscribers, gpu.enabled_kinds) == (0, set())
-
-
-@pytest.mark.parametrize("traced_a_graph", [False, True])
-@isolated(CUPTI_13_0_0)
-def test_a_stop_among_launching_threads_ends_the_tracing_of_graphs(gpu, traced_a_graph):
-    monitor = cm.Monitor().start()
-    replay(gpu, 1000 * traced_a_graph)
-    gpu.hang()
-
-    def launch_during_the_stop():
-        wait_until_stopping(gpu, monitor)
-        gpu.launch()
-        gpu.release()
-
-    in_threads(monitor.stop, launch_during_the_stop)
-    warns = pytest.warns(cm.MonitorWarning, match="launching threads")
-    with warns if traced_a_graph else nullcontext(), cm.Monitor() as later:
-        gpu.launch()
-        replay(gpu, 1000)
-    assert counts(later.trace) == {"tiny": 1} | ({} if traced_a_graph else {"node": 1000})
-    assert later.trace.health.ok != traced_a_graph
 
 
 @isolated(CUPTI_13_0_0)
