@@ -74,9 +74,9 @@ cdef void on_callback(
 cdef void ration_graph(Lane* lane, bint entering) noexcept nogil:
     pthread_mutex_lock(&lane.lock)
     lane.ration.serial = UINT64_MAX if entering else lane.pool.next_serial
-    cdef bint is_spent = ration_is_spent(&lane.lent)
+    cdef bint is_spent = entering and ration_is_spent(&lane.lent)
     pthread_mutex_unlock(&lane.lock)
-    if entering and is_spent:
+    if is_spent:
         ration_enforce(&lane.ration)
 
 

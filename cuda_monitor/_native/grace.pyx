@@ -8,10 +8,9 @@ from libc.stdio cimport snprintf
 from libc.stdlib cimport atoi, free, realloc
 from libc.string cimport strrchr
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
-from posix.time cimport clock_gettime, timespec
 from posix.unistd cimport close, read, usleep
 
-from cuda_monitor._native.system cimport steady
+from cuda_monitor._native.system cimport read_clock, steady
 
 from threading import get_native_id
 
@@ -86,7 +85,6 @@ cdef bint find_runners(int caller, Runner** runners, size_t* count) noexcept nog
 cdef int64_t cpu_time_if_runnable(int thread) noexcept nogil:
     """-1 unless the thread is on a core, or waiting for one or for a page."""
     cdef char text[64]
-    cdef timespec used
     snprintf(text, sizeof(text), "/proc/self/task/%d/stat", thread)
     cdef int file = open(text, O_RDONLY | O_CLOEXEC)
     if file < 0:
@@ -97,6 +95,4 @@ cdef int64_t cpu_time_if_runnable(int thread) noexcept nogil:
     cdef const char* end_of_name = strrchr(text, c")")
     if end_of_name == NULL or end_of_name[1] == 0 or end_of_name[2] not in b"RD":
         return -1
-    if clock_gettime(<int>(~<unsigned>thread << 3 | 6), &used):  # Linux's id of a thread's clock.
-        return -1
-    return used.tv_sec * <int64_t>1_000_000_000 + used.tv_nsec
+    return read_clock(<int>(~<unsigned>thread << 3 | 6))  # Linux's id of a thread's clock.

@@ -66,18 +66,16 @@ static inline void cm_prefer_huge_pages(uint8_t *mapping, size_t size) {
     madvise(mapping, size, MADV_HUGEPAGE);
 }
 
-/* The clock of CUPTI's timestamps. */
-static inline int64_t cm_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+/* In nanoseconds, or -1 if there is no such clock. */
+static inline int64_t cm_read_clock(clockid_t clock) {
+    struct timespec time;
+    return clock_gettime(clock, &time) ? -1 : time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-static inline int64_t cm_steady(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
+/* The clock of CUPTI's timestamps. */
+static inline int64_t cm_now(void) { return cm_read_clock(CLOCK_REALTIME); }
+
+static inline int64_t cm_steady(void) { return cm_read_clock(CLOCK_MONOTONIC); }
 
 typedef struct {
     uint32_t id;

@@ -26,6 +26,7 @@ cdef extern from "cuda_monitor/_native/system.h" nogil:
 
     ThreadState* this_thread "cm_thread" ()
     void forget_thread "cm_forget_thread" ()
+    int64_t read_clock "cm_read_clock" (int)
     int64_t now "cm_now" ()
     int64_t steady "cm_steady" ()
 

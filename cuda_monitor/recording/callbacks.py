@@ -68,7 +68,8 @@ class Callbacks:
         self._collector.guard_graphs()
         for call in _calls.graph_launches():  # Unlike the other callbacks, these must not fail.
             self._subscriber._switch(CallbackDomain.DRIVER_API, call, True)
-        self._update_calls()
+            self._on[ActivityKind.DRIVER].add(call)
+        self._saw_calls = True
 
     def note_new_graphs(self) -> None:
         """Call after enabling it."""
