@@ -77,7 +77,7 @@ cdef void ration_graph(Lane* lane, bint entering) noexcept nogil:
     cdef bint is_spent = entering and ration_is_spent(&lane.lent)
     pthread_mutex_unlock(&lane.lock)
     if is_spent:
-        ration_enforce(&lane.ration)
+        ration_enforce(&lane.ration, &lane.guards.gating)
 
 
 cdef void log_call(

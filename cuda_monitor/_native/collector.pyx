@@ -7,7 +7,13 @@ from libc.stdlib cimport calloc, free
 
 from cuda_monitor._native.calls cimport calls_callback
 from cuda_monitor._native.decoder cimport Decoder
-from cuda_monitor._native.gate cimport gate_disable, gate_pause, gate_reset, gate_resume
+from cuda_monitor._native.gate cimport (
+    gate_disable,
+    gate_pause,
+    gate_reset,
+    gate_resume,
+    gate_retire,
+)
 from cuda_monitor._native.guards cimport (
     forget_graphs,
     guards_clear,
@@ -175,10 +181,16 @@ cdef class Collector:
         atomic_add(&self.lane.ration.times_spent, -times)
         return times != 0
 
-    def use_gate(self, bint on):
-        """Whether the driver calls that the subscriber callback is told of pass the gate."""
-        atomic_set(&self.live().guards.gating, on)
+    def use_gate(self):
+        """Have the driver calls that the subscriber callback is told of pass the gate."""
+        atomic_set(&self.live().guards.gating, True)
         gate_reset()
+
+    def retire_gate(self):
+        """Undo `use_gate`, once no guard is waiting at the gate."""
+        cdef Lane* lane = self.live()
+        with nogil:
+            gate_retire(&lane.guards.gating)
 
     def pause_calls(self, double patience):
         """Hold new calls at the gate for a moment, and wait for those in progress."""

@@ -113,26 +113,46 @@ cdef bint gate_disable(
     False, with nothing disabled, if that does not come about in `patience_ns`. `is_busy`, which
     may be null, tells whether CUPTI holds any record.
     """
+    close_gate()
+    cdef bint alone = wait_until_alone(is_busy, argument, quiet_ns, patience_ns)
+    if alone:
+        disable_each(kinds, count)
+    open_gate()
+    return alone
+
+
+cdef void gate_disable_before_launch(
+    const uint32_t* kinds, size_t count, size_t* in_use
+) noexcept nogil:
+    """Disable the kinds even if others stay inside: that may deadlock, but the launch would crash.
+
+    Call at the launch's entry, before it passes the gate. Does nothing after `gate_retire`.
+    """
+    close_gate()
+    if atomic_get(in_use):
+        wait_until_alone(NULL, NULL, 0, LAUNCH_PATIENCE_NS)
+        disable_each(kinds, count)
+    open_gate()
+
+
+cdef void gate_retire(size_t* in_use) noexcept nogil:
+    """Clear the flag once no launch is disabling kinds. Then none sleeps in a callback again."""
+    pthread_mutex_lock(&keeping)
+    atomic_set(in_use, False)
+    pthread_mutex_unlock(&keeping)
+
+
+cdef void close_gate() noexcept nogil:
     global is_keeper
     pthread_mutex_lock(&keeping)
     is_keeper = True
     atomic_set(&closed, True)
-    cdef bint alone = wait_until_alone(is_busy, argument, quiet_ns, patience_ns)
-    if alone:
-        disable_each(kinds, count)
+
+
+cdef void open_gate() noexcept nogil:
     atomic_set(&closed, False)
     let_through()
     pthread_mutex_unlock(&keeping)
-    return alone
-
-
-cdef void gate_disable_before_launch(const uint32_t* kinds, size_t count) noexcept nogil:
-    """Disable the kinds even if others stay inside: that may deadlock, but the launch would crash.
-
-    Call at the launch's entry, before it passes the gate.
-    """
-    if not gate_disable(kinds, count, NULL, NULL, 0, LAUNCH_PATIENCE_NS):
-        disable_each(kinds, count)
 
 
 cdef void disable_each(const uint32_t* kinds, size_t count) noexcept nogil:

@@ -209,7 +209,7 @@ cdef void stop_tracing_graphs(Guards* guards) noexcept nogil:
     if guards.is_v2:
         abi.cuptiActivityDisable_v2(guards.subscriber, abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE, NULL)
     elif atomic_get(&guards.gating):
-        gate_disable_before_launch(&kind, 1)
+        gate_disable_before_launch(&kind, 1, &guards.gating)
     else:
         abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
     atomic_set(&guards.met_old_graph, True)

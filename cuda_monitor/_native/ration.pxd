@@ -11,4 +11,4 @@ cdef struct Ration:
 
 cdef void ration_charge(Ration* ration, const Buffer* buffer) noexcept nogil
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil
-cdef void ration_enforce(Ration* ration) noexcept nogil
+cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil

@@ -33,11 +33,11 @@ cdef bint ration_is_spent(const Queue* lent) noexcept nogil:
     return total > ALLOWED
 
 
-cdef void ration_enforce(Ration* ration) noexcept nogil:
+cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil:
     """Call at the entry of a graph launch, before passing the gate."""
     cdef uint32_t kinds[3]
     kinds[0], kinds[1] = abi.CUPTI_ACTIVITY_KIND_MEMCPY, abi.CUPTI_ACTIVITY_KIND_MEMSET
     kinds[2] = abi.CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL
     atomic_set(&ration.applies, False)  # First: a start may be enabling them, and sets it again.
-    gate_disable_before_launch(kinds, 3)
+    gate_disable_before_launch(kinds, 3, gating)
     atomic_add(&ration.times_spent, 1)

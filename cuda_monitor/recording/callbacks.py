@@ -52,7 +52,7 @@ class Callbacks:
         )
         self._gated = _calls.gated() if needs_gate() else frozenset()
         if self._gated:
-            collector.use_gate(True)
+            collector.use_gate()
         self._update_calls()
 
     def guard_names(self, *, missed_unloads: bool) -> None:
@@ -94,7 +94,7 @@ class Callbacks:
         try:
             if not self._gated:
                 self._pausing = True
-                self._collector.use_gate(True)
+                self._collector.use_gate()
                 self._update_calls()
             self.wait_for_launches()
             yield
@@ -102,7 +102,7 @@ class Callbacks:
             self._collector.resume_calls()
             if not self._gated:
                 self._pausing = False
-                self._collector.use_gate(False)
+                self._collector.retire_gate()
                 self._update_calls()
 
     def wait_for_launches(self) -> None:
@@ -129,6 +129,7 @@ class Callbacks:
 
     def close(self) -> None:
         """Call before unsubscribing, which frees what CUPTI uses in the middle of a callback."""
+        self._collector.retire_gate()
         for domain in (CallbackDomain.RESOURCE, *_calls.DOMAINS.values()):
             self._switch(domain, None, False)
         if self._collector.saw_launch:

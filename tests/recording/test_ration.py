@@ -1,10 +1,14 @@
 """CUPTI 12.9 and 13.0.0 are stopped short of the graph nodes that they cannot survive."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind, _classic
-from tests.recording.support import counts, in_threads
+from cuda_monitor.recording.callbacks import Callbacks
+from tests.recording.support import counts, in_threads, wait_until
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0
 from tests.standin.isolation import isolated
 
@@ -50,6 +54,28 @@ def test_a_start_that_meets_the_end_of_the_ration_leaves_nothing_on(gpu):
             pass
     assert "ended early" in str(monitor.trace.health)
     assert (gpu.subscribers, gpu.enabled_kinds) == (0, set())
+
+
+@isolated(CUPTI_13_0_0)
+def test_a_stop_outlasts_a_launch_that_is_ending_the_ration(gpu):
+    """Unsubscribing would crash a thread that is asleep in the callback."""
+    monitor = cm.Monitor().start()
+    gpu.graph(nodes=250_000)
+    close = Callbacks.close
+
+    def close_among_launches(callbacks):
+        pool.submit(gpu.launch, linger_us=600_000)  # The graph launch has to wait for this one.
+        wait_until(lambda: gpu.lingering)
+        gpu.journal()
+        pool.submit(gpu.graph)
+        time.sleep(0.1)
+        close(callbacks)
+
+    with ThreadPoolExecutor(2) as pool:
+        Callbacks.close = close_among_launches
+        monitor.stop()
+    calls = gpu.journal()
+    assert "cuptiActivityDisable" not in calls[calls.index("cuptiUnsubscribe") :]
 
 
 @isolated(CUPTI_13_0_0)
