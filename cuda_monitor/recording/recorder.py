@@ -17,7 +17,7 @@ from cuda_monitor.recording.batches import Batcher
 from cuda_monitor.recording.context import IsSettled
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.source import Source
-from cuda_monitor.recording.threads import Deadline, new_lock
+from cuda_monitor.recording.threads import Deadline, all_or_nothing, new_lock
 from cuda_monitor.tables import Health, Info, Tables
 from cuda_monitor.tables.container import distinct, in_time_order
 
@@ -42,7 +42,10 @@ class Recorder:
         if selection.nvtx or selection.keep_markers:
             nvtx.route_to_cupti()
         self.began = self._batch_began = time.time_ns()
-        self.member = self._session.join(selection, self.budget)
+        self.member = all_or_nothing(
+            partial(self._session.join, selection, self.budget),
+            partial(self._session.leave, deadline=Deadline(0)),
+        )
         self._batcher = Batcher(self.member.sink, self.began)
         try:
             self._start_extras(selection)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import threading
 import weakref
 from contextlib import suppress
 
@@ -13,13 +12,19 @@ from cuda_monitor._support import warn
 from cuda_monitor.cupti import _driver
 from cuda_monitor.recording.delivery import Delivery
 from cuda_monitor.recording.recorder import Recorder
-from cuda_monitor.recording.threads import Deadline, Errand, holds_a_lock, new_lock
+from cuda_monitor.recording.threads import (
+    INTERRUPTED_WAIT,
+    Deadline,
+    Errand,
+    gets_signals,
+    holds_a_lock,
+    new_lock,
+)
 from cuda_monitor.tables import Health, Tables, concat
 from cuda_monitor.trace import Trace
 
 EXIT_TIMEOUT = 5.0
 _COLLECTION_WAIT = 0.5
-_INTERRUPTED_WAIT = 2.0
 
 _unfinished: dict[Run, None] = {}
 
@@ -52,7 +57,7 @@ class Run:
             return _without_rows("this monitor belongs to the parent process")
         if holds_a_lock():
             return Tables()
-        if threading.get_ident() != threading.main_thread().ident:  # Signals do not come here.
+        if not gets_signals():
             return (self.delivery or self.recorder).take()
         Errand(self._take).wait()
         return self._claim([])
@@ -69,7 +74,7 @@ class Run:
                 errand.wait(0 if cannot_wait else None)
             except BaseException:
                 self._deadline.shorten(0, "stopping was interrupted")
-                errand.wait(_INTERRUPTED_WAIT)
+                errand.wait(INTERRUPTED_WAIT)
                 raise
         if self._trace is None:
             return Trace(_without_rows("the monitor is still stopping: see monitor.trace"))

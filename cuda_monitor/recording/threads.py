@@ -1,8 +1,8 @@
 """Keeps the program's interruptions out of the monitor's critical sections.
 
 Ctrl-C, a signal handler or a finalizer can cut in between any two lines of the program's thread,
-and may call `stop()` from there. So draining and stopping run as errands, on threads of their
-own, while the caller only waits.
+and may call `stop()` from there. So starting, draining and stopping run as errands, on threads of
+their own, while the caller only waits.
 """
 
 from __future__ import annotations
@@ -14,8 +14,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
+T = TypeVar("T")
+
+INTERRUPTED_WAIT = 2.0
 _THREAD_END_WAIT = 0.01
 _locks: set[weakref.ref[Any]] = set()
 
@@ -30,6 +34,11 @@ def new_lock() -> threading.RLock:
 def holds_a_lock() -> bool:
     """Whether this thread holds one of those locks, and so must not wait for an errand."""
     return any((lock := reference()) and lock._is_owned() for reference in list(_locks))
+
+
+def gets_signals() -> bool:
+    """Whether Python runs signal handlers on this thread."""
+    return threading.get_ident() == threading.main_thread().ident
 
 
 class Errand:
@@ -71,6 +80,26 @@ class Errand:
         except BaseException as error:
             self._error = error
         self._done = True
+
+
+def all_or_nothing(make: Callable[[], T], undo: Callable[[T], object]) -> T:
+    """What `make` returns. If the caller is interrupted, it runs to its end and is undone."""
+    if holds_a_lock() or not gets_signals():
+        return make()
+    made: list[T] = []
+    errand = Errand(lambda: made.append(make()))
+
+    def abandon() -> None:
+        with suppress(Exception):
+            errand.wait()
+            undo(made[0])
+
+    try:
+        errand.wait()
+    except BaseException:
+        Errand(abandon).wait(INTERRUPTED_WAIT)
+        raise
+    return made[0]
 
 
 class Deadline:

@@ -1,4 +1,4 @@
-"""Stopping and draining while signals, exit and other monitors cut in."""
+"""Starting, stopping and draining while signals, exit and other monitors cut in."""
 
 import gc
 import os
@@ -12,23 +12,46 @@ import cuda_monitor as cm
 from cuda_monitor._native.memory import Budget
 from cuda_monitor.recording.recorder import Recorder
 from cuda_monitor.recording.selection import parse
+from cuda_monitor.recording.session import Session
 from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.source_classic import ClassicSource
+from cuda_monitor.recording.source_v2 import V2Source
 from tests.recording.support import counts, names, wait_until_stopping
 from tests.standin import CLASSIC, V2
 from tests.standin.isolation import isolated, run_script
 
 
-def signal_during_next_take(number):
-    """Signal the main thread in the middle of a take, with the monitor's locks held."""
-    original = Recorder._info
+def signal_after_next(owner, method, number):
+    """Signal the main thread as a method returns, with the monitor's locks held."""
+    original = getattr(owner, method)
 
     def interrupt(*arguments):
-        Recorder._info = original
+        setattr(owner, method, original)
+        result = original(*arguments)
         signal.pthread_kill(threading.main_thread().ident, number)
         threading.Event().wait(0.05)
-        return original(*arguments)
+        return result
 
-    Recorder._info = interrupt
+    setattr(owner, method, interrupt)
+
+
+@pytest.mark.parametrize("step", ["subscribing", "enabling"])
+@isolated(V2, CLASSIC)
+def test_a_start_that_is_interrupted_gives_cupti_back(gpu, step):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if step == "subscribing":
+        signal_after_next(Session, "_open_source", signal.SIGINT)
+    else:
+        source = V2Source if gpu.records == "v2" else ClassicSource
+        signal_after_next(source, "_enable", signal.SIGINT)
+    monitor = cm.Monitor()
+    with pytest.raises(KeyboardInterrupt):
+        monitor.start()
+    assert (monitor.active, gpu.subscribers, gpu.enabled_kinds) == (False, 0, set())
+
+    with monitor:
+        gpu.launch()
+    assert counts(monitor.trace) == {"tiny": 1}
 
 
 @isolated(V2)
@@ -36,7 +59,7 @@ def test_a_drain_that_is_interrupted_leaves_its_rows_for_the_next(gpu):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     monitor = cm.Monitor().start()
     gpu.launch(count=3)
-    signal_during_next_take(signal.SIGINT)
+    signal_after_next(Recorder, "_info", signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         monitor.drain()
     assert counts(monitor.stop()) == {"tiny": 3}
@@ -47,7 +70,7 @@ def test_a_signal_handler_can_stop_a_monitor_that_is_draining(gpu, tmp_path):
     monitor = cm.Monitor(output=tmp_path / "trace", interval=60).start()
     signal.signal(signal.SIGTERM, lambda *_: monitor.stop(timeout=None))
     gpu.launch(count=3)
-    signal_during_next_take(signal.SIGTERM)
+    signal_after_next(Recorder, "_info", signal.SIGTERM)
     drained = monitor.drain()
     assert len(drained.kernels) + len(monitor.trace.kernels) == 3
     assert counts(cm.load(tmp_path / "trace")) == {"tiny": 3}
