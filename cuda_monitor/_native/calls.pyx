@@ -1,6 +1,6 @@
 """The subscriber callback. It runs the guards and logs API calls, on the program's threads."""
 
-from libc.stdint cimport UINT64_MAX, int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 from cuda_monitor._native.guards cimport guards_callback, launches_graph_nodes
 from cuda_monitor._native.lane cimport lane_acquire, lane_submit_calls
@@ -63,21 +63,22 @@ cdef void on_callback(
 ) noexcept nogil:
     cdef Lane* lane = <Lane*>userdata
     cdef bint runtime = domain == CUPTI_CB_DOMAIN_RUNTIME_API
-    if atomic_get(&lane.ration.applies) and launches_graph_nodes(&lane.guards, domain, cbid):
-        ration_graph(lane, (<const CUpti_CallbackData*>details).callbackSite == CUPTI_API_ENTER)
+    cdef const CUpti_CallbackData* call = <const CUpti_CallbackData*>details
     if not runtime:
         guards_callback(&lane.guards, domain, cbid, details)
-    if (runtime or domain == CUPTI_CB_DOMAIN_DRIVER_API) and atomic_get(&lane.logging_calls):
-        log_call(lane, runtime, cbid, <const CUpti_CallbackData*>details)
-
-
-cdef void ration_graph(Lane* lane, bint entering) noexcept nogil:
-    pthread_mutex_lock(&lane.lock)
-    lane.ration.serial = UINT64_MAX if entering else lane.pool.next_serial
-    cdef bint is_spent = entering and ration_is_spent(&lane.lent)
-    pthread_mutex_unlock(&lane.lock)
-    if is_spent:
+    while atomic_get(&lane.ration.applies) and launches_graph_nodes(&lane.guards, domain, cbid):
+        if call.callbackSite != CUPTI_API_ENTER or not is_ration_spent(lane):
+            break
         ration_enforce(&lane.ration, &lane.guards.gating)
+    if (runtime or domain == CUPTI_CB_DOMAIN_DRIVER_API) and atomic_get(&lane.logging_calls):
+        log_call(lane, runtime, cbid, call)
+
+
+cdef bint is_ration_spent(Lane* lane) noexcept nogil:
+    pthread_mutex_lock(&lane.lock)
+    cdef bint is_spent = ration_is_spent(&lane.lent)
+    pthread_mutex_unlock(&lane.lock)
+    return is_spent
 
 
 cdef void log_call(

@@ -31,6 +31,7 @@ from cuda_monitor._native.lane cimport (
     lane_trim,
 )
 from cuda_monitor._native.pool cimport Buffer, Queue, pool_clear, queue_pop
+from cuda_monitor._native.ration cimport ration_charge_forced_flush
 from cuda_monitor._native.system cimport (
     atomic_add,
     atomic_get,
@@ -108,7 +109,7 @@ cdef class Collector:
         lane.pool.allocated = lane.pool.next_serial = 0
         lane.fixed_limit = raw_memory
         lane.submitted = lane.decoded = lane.dropped_calls = lane.classic_words = 0
-        lane.ration.serial = lane.portion = lane.last_lent_at = 0
+        lane.portion = lane.last_lent_at = 0
         lane.open, lane.shares = True, False
         pthread_mutex_unlock(&lane.lock)
         self.lane = lane
@@ -168,12 +169,16 @@ cdef class Collector:
         return atomic_get(&self.live().guards.met_old_graph) != 0
 
     def ration_graphs(self):
-        """End the tracing of GPU work before too many graph nodes are traced. Needs the gate."""
+        """End the tracing of GPU work at a graph launch that could fault. Needs the gate."""
         atomic_set(&self.live().ration.applies, True)
 
     @property
     def is_rationing(self):
         return atomic_get(&self.live().ration.applies) != 0
+
+    def charge_forced_flush(self):
+        """Call before one, for the ration's sake."""
+        ration_charge_forced_flush()
 
     def take_ration_spent(self):
         """Whether the ration has ended the tracing of GPU work since the last call."""

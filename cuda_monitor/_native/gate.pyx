@@ -61,13 +61,14 @@ cdef void gate_reset() noexcept nogil:
     pthread_mutex_unlock(&lock)
 
 
-cdef void gate_callback(const CUpti_CallbackData* call) noexcept nogil:
+cdef void gate_pass(size_t* in_use, bint entering) noexcept nogil:
+    """Call at the entry and the exit of a driver call."""
     global depth
-    if is_keeper:
+    if not atomic_get(in_use) or is_keeper:
         return
     if entered_in != atomic_get(&era):
         depth = 0
-    if call.callbackSite == abi.CUPTI_API_ENTER:
+    if entering:
         if not depth:
             enter()
         depth += 1
@@ -116,27 +117,34 @@ cdef bint gate_disable(
     close_gate()
     cdef bint alone = wait_until_alone(is_busy, argument, quiet_ns, patience_ns)
     if alone:
-        disable_each(kinds, count)
+        for i in range(count):
+            abi.cuptiActivityDisable(<abi.CUpti_ActivityKind>kinds[i])
     open_gate()
     return alone
 
 
-cdef void gate_disable_before_launch(
-    const uint32_t* kinds, size_t count, size_t* in_use
-) noexcept nogil:
-    """Disable the kinds even if others stay inside: that may deadlock, but the launch would crash.
+cdef bint gate_isolate(size_t* in_use) noexcept nogil:
+    """At a launch's entry: step back out and close the gate, to disable kinds before it goes on.
 
-    Call at the launch's entry, before it passes the gate. Does nothing after `gate_retire`.
+    That goes ahead even if others stay inside: it may deadlock, but the launch would crash. False
+    if the gate is not in use.
     """
+    gate_pass(in_use, False)
     close_gate()
-    if atomic_get(in_use):
-        wait_until_alone(NULL, NULL, 0, LAUNCH_PATIENCE_NS)
-        disable_each(kinds, count)
+    if not atomic_get(in_use):
+        return False
+    wait_until_alone(NULL, NULL, 0, LAUNCH_PATIENCE_NS)
+    return True
+
+
+cdef void gate_rejoin(size_t* in_use) noexcept nogil:
+    """Undo `gate_isolate`. A start may enable the kinds again before this returns."""
     open_gate()
+    gate_pass(in_use, True)
 
 
 cdef void gate_retire(size_t* in_use) noexcept nogil:
-    """Clear the flag once no launch is disabling kinds. Then none sleeps in a callback again."""
+    """Clear the flag once no launch is isolated. Then none sleeps in a callback again."""
     pthread_mutex_lock(&keeping)
     atomic_set(in_use, False)
     pthread_mutex_unlock(&keeping)
@@ -153,11 +161,6 @@ cdef void open_gate() noexcept nogil:
     atomic_set(&closed, False)
     let_through()
     pthread_mutex_unlock(&keeping)
-
-
-cdef void disable_each(const uint32_t* kinds, size_t count) noexcept nogil:
-    for i in range(count):
-        abi.cuptiActivityDisable(<abi.CUpti_ActivityKind>kinds[i])
 
 
 cdef void gate_pause(int64_t patience_ns) noexcept nogil:

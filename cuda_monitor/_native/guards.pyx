@@ -13,7 +13,7 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memset, strcmp, strlen
 
-from cuda_monitor._native.gate cimport gate_callback, gate_disable_before_launch
+from cuda_monitor._native.gate cimport gate_isolate, gate_pass, gate_rejoin
 from cuda_monitor._native.system cimport (
     atomic_get,
     atomic_set,
@@ -111,23 +111,26 @@ cdef void guards_callback(
         elif cbid == CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED:
             is_new_graph(guards, (<CUpti_GraphData*>resource.resourceDescriptor).graphExec, True)
     elif domain == abi.CUPTI_CB_DOMAIN_DRIVER_API:
-        if cbid < DRIVER_CALLS and guards.launches[cbid]:
-            if not atomic_get(&guards.saw_launch):
-                atomic_set(&guards.saw_launch, True)
-            if call.callbackSite == abi.CUPTI_API_ENTER:
-                guard_launch(guards, guards.launches[cbid], call)
-        if atomic_get(&guards.gating):  # Last: a thread that closes the gate must not be inside.
-            gate_callback(call)
+        guard_call(guards, guards.launches[cbid] if cbid < DRIVER_CALLS else 0, call)
 
 
-cdef void guard_launch(
+cdef void guard_call(
     Guards* guards, uint8_t launch, const abi.CUpti_CallbackData* call
 ) noexcept nogil:
-    if launch == KERNEL_LAUNCH and atomic_get(&guards.noting_names):
+    cdef bint entering = call.callbackSite == abi.CUPTI_API_ENTER
+    if launch and not atomic_get(&guards.saw_launch):
+        atomic_set(&guards.saw_launch, True)
+    gate_pass(&guards.gating, entering)  # First: kinds are enabled while a call is held there.
+    if entering and launch == KERNEL_LAUNCH and atomic_get(&guards.noting_names):
         note_name(call.correlationId, call.symbolName)
-    elif launch == GRAPH_LAUNCH and atomic_get(&guards.guarding_graphs):
-        if not is_new_graph(guards, (<void**>call.functionParams)[0], False):
-            stop_tracing_graphs(guards)
+    while entering and launch == GRAPH_LAUNCH and traces_whole_graphs(guards):
+        if is_new_graph(guards, (<void**>call.functionParams)[0], False):
+            break
+        stop_tracing_graphs(guards)
+
+
+cdef bint traces_whole_graphs(Guards* guards) noexcept nogil:
+    return atomic_get(&guards.guarding_graphs) and not atomic_get(&guards.met_old_graph)
 
 
 cdef bint launches_graph_nodes(
@@ -136,8 +139,7 @@ cdef bint launches_graph_nodes(
     """Whether a call launches a graph, while graphs are not traced whole."""
     if domain != abi.CUPTI_CB_DOMAIN_DRIVER_API or cbid >= DRIVER_CALLS:
         return False
-    cdef bint whole = atomic_get(&guards.guarding_graphs) and not atomic_get(&guards.met_old_graph)
-    return guards.launches[cbid] == GRAPH_LAUNCH and not whole
+    return guards.launches[cbid] == GRAPH_LAUNCH and not traces_whole_graphs(guards)
 
 
 cdef void start_noting_names(Guards* guards) noexcept nogil:
@@ -202,14 +204,12 @@ cdef bint is_new_graph(Guards* guards, void* graph, bint add) noexcept nogil:
 
 
 cdef void stop_tracing_graphs(Guards* guards) noexcept nogil:
-    # The flag is set last, so that no launch overtakes another thread's call.
-    cdef uint32_t kind = abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE
-    if atomic_get(&guards.met_old_graph):
-        return
-    if guards.is_v2:
-        abi.cuptiActivityDisable_v2(guards.subscriber, abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE, NULL)
-    elif atomic_get(&guards.gating):
-        gate_disable_before_launch(&kind, 1, &guards.gating)
-    else:
-        abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
-    atomic_set(&guards.met_old_graph, True)
+    cdef abi.CUpti_ActivityKind kind = abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE
+    gate_isolate(&guards.gating)
+    if traces_whole_graphs(guards):
+        if guards.is_v2:
+            abi.cuptiActivityDisable_v2(guards.subscriber, kind, NULL)
+        else:
+            abi.cuptiActivityDisable(kind)
+        atomic_set(&guards.met_old_graph, True)  # Last, so that no launch overtakes this call.
+    gate_rejoin(&guards.gating)

@@ -14,7 +14,7 @@ from cuda_monitor._native.pool cimport (
     queue_push,
     queue_remove,
 )
-from cuda_monitor._native.ration cimport ration_charge
+from cuda_monitor._native.ration cimport ration_charge, ration_charge_buffer
 from cuda_monitor._native.system cimport (
     atomic_set,
     pthread_atfork,
@@ -156,7 +156,7 @@ cdef void request(int index, uint8_t** data, size_t* size, size_t* most) noexcep
         data[0], size[0] = buffer.data, buffer.filled
         queue_push(&lane.lent, buffer)
     else:
-        ration_charge(&lane.ration, NULL)
+        ration_charge(&lane.ration, 1)
     pthread_mutex_unlock(&lane.lock)
 
 
@@ -171,7 +171,7 @@ cdef void complete(
         if lane.shares and lane.lent.first == NULL and filled + LARGEST_RECORD < buffer.filled:
             note_unfilled(lane, filled)
         buffer.filled = min(filled, buffer.filled)
-        ration_charge(&lane.ration, buffer)
+        ration_charge_buffer(&lane.ration, buffer, lane.classic_layout, lane.classic_words)
         if info and info.ppRecordLayouts:
             copy_layout(buffer, info)
         lane_submit_calls(lane)  # First, so that no batch has work without its launch call.

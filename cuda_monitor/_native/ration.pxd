@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t
 
 from cuda_monitor._native.pool cimport Buffer, Queue
 
@@ -6,9 +6,12 @@ from cuda_monitor._native.pool cimport Buffer, Queue
 cdef struct Ration:
     size_t applies
     size_t times_spent
-    uint64_t serial  # Buffers below this one may hold a graph's records.
 
 
-cdef void ration_charge(Ration* ration, const Buffer* buffer) noexcept nogil
+cdef void ration_charge(Ration* ration, size_t records) noexcept nogil
+cdef void ration_charge_buffer(
+    Ration* ration, const Buffer* buffer, const uint32_t* layout, size_t words
+) noexcept nogil
+cdef void ration_charge_forced_flush() noexcept nogil
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil
 cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil

@@ -1,43 +1,61 @@
 """Ends the tracing of GPU work before CUPTI 12.9 or 13.0.0 can destroy the context.
 
-Those fault or hang the GPU once they have traced 300,000 graph nodes in a process. The driver
-cannot tell a launched graph's size, so the bytes of the buffers that took its records stand in.
+They have three device buffers for a context, each of which takes the times of about 101,000
+kernels, copies or memsets. A forced flush moves on to the next one too. A graph launch that gets a
+buffer in its second use can fault or hang the GPU. So graphs are traced in the first two alone,
+which leaves the third for the launch that crosses the line: the driver cannot tell its size.
 """
 
-from libc.stdint cimport uint32_t
-
-from cuda_monitor._native.gate cimport gate_disable_before_launch
+from cuda_monitor._native.gate cimport gate_isolate, gate_rejoin
 from cuda_monitor._native.system cimport atomic_add, atomic_get, atomic_set
+from cuda_monitor._native.window cimport stride_of
 from cuda_monitor.cupti cimport _abi as abi
 
 cdef size_t KERNEL_RECORD = 208
-cdef size_t ALLOWED = 200_000 * KERNEL_RECORD
-cdef size_t spent
+cdef size_t DEVICE_BUFFER = 101_000
+cdef size_t ALLOWED = 200_000
+cdef size_t spent  # In records, for the whole process.
 
 
-cdef void ration_charge(Ration* ration, const Buffer* buffer) noexcept nogil:
-    """Count a buffer that has come back, or with null a dropped record. Hold the lane's lock."""
-    if buffer == NULL:
-        atomic_add(&spent, KERNEL_RECORD if ration.serial else 0)
-    elif buffer.serial < ration.serial:
-        atomic_add(&spent, buffer.filled)
+cdef void ration_charge(Ration* ration, size_t records) noexcept nogil:
+    if atomic_get(&ration.applies):
+        atomic_add(&spent, records)
+
+
+cdef void ration_charge_buffer(
+    Ration* ration, const Buffer* buffer, const uint32_t* layout, size_t words
+) noexcept nogil:
+    """Count the records in a buffer that has come back."""
+    if not atomic_get(&ration.applies) or atomic_get(&spent) > ALLOWED:
+        return
+    cdef size_t at = 0, records = 0
+    while at + 4 <= buffer.filled:
+        at += stride_of(buffer.data + at, layout, words) or KERNEL_RECORD
+        records += 1
+    ration_charge(ration, records)
+
+
+cdef void ration_charge_forced_flush() noexcept nogil:
+    atomic_add(&spent, DEVICE_BUFFER)
 
 
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil:
-    """Buffers that CUPTI still has count as full. Hold the lane's lock."""
+    """Buffers that CUPTI still has count as full of kernels. Hold the lane's lock."""
     cdef size_t total = atomic_get(&spent)
     cdef const Buffer* buffer = lent.first
     while buffer:
-        total += buffer.filled
+        total += buffer.filled // KERNEL_RECORD
         buffer = buffer.next
     return total > ALLOWED
 
 
 cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil:
-    """Call at the entry of a graph launch, before passing the gate."""
-    cdef uint32_t kinds[3]
-    kinds[0], kinds[1] = abi.CUPTI_ACTIVITY_KIND_MEMCPY, abi.CUPTI_ACTIVITY_KIND_MEMSET
-    kinds[2] = abi.CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL
+    """Call at the entry of a graph launch, after passing the gate."""
+    cdef bint is_on = gate_isolate(gating) and atomic_get(&ration.applies)
     atomic_set(&ration.applies, False)  # First: a start may be enabling them, and sets it again.
-    gate_disable_before_launch(kinds, 3, gating)
-    atomic_add(&ration.times_spent, 1)
+    if is_on:
+        abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_MEMCPY)
+        abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_MEMSET)
+        abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
+        atomic_add(&ration.times_spent, 1)
+    gate_rejoin(gating)

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from cuda_monitor._native.pool cimport Buffer
 
@@ -32,3 +32,4 @@ cdef bint window_covers(const Window* window, const Buffer* buffer) noexcept nog
 cdef Span window_span(
     const Window* window, const Buffer* buffer, const uint32_t* layout, size_t words
 ) noexcept nogil
+cdef size_t stride_of(const uint8_t* record, const uint32_t* layout, size_t words) noexcept nogil

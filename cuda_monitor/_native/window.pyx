@@ -4,7 +4,7 @@ A flush closes per-thread buffers, so a window is a run of whole ones. It leaves
 all threads share. That one is `filling` here, and the window's edge cuts through it.
 """
 
-from libc.stdint cimport UINT64_MAX, uint8_t
+from libc.stdint cimport UINT64_MAX
 
 from cuda_monitor._native.plan cimport FieldLayout, KindLayout
 from cuda_monitor._native.system cimport load32, peek

@@ -17,7 +17,6 @@ from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain, ResourceCall
 
 _STALE_NAME_VERSIONS = range(130000, 130401)
 _FIRST_THAT_DISABLES_SAFELY = 130001
-_GRAPH_LIMIT_VERSIONS = (27, 28, 130000)
 _LAUNCH_PATIENCE = 0.25
 _LEAVING_PATIENCE = 0.5
 # If other threads launched during a stop, CUPTI can report drops to a monitor that starts at once.
@@ -32,11 +31,6 @@ def has_stale_names() -> bool:
 def needs_gate() -> bool:
     """Whether this CUPTI can deadlock if a kind is disabled while another thread is in CUDA."""
     return library.load().version < _FIRST_THAT_DISABLES_SAFELY
-
-
-def has_graph_limit() -> bool:
-    """Whether this CUPTI can destroy the context once it has traced many graph nodes."""
-    return library.load().version in _GRAPH_LIMIT_VERSIONS
 
 
 class Callbacks:
@@ -63,7 +57,9 @@ class Callbacks:
                 self._collector.note_names()
 
     def guard_graphs(self) -> None:
-        """Call before enabling graph-level tracing: no graph counts as new yet."""
+        """Within `between_launches`, before enabling graph-level tracing: no graph is new yet."""
+        grace.wait(_LAUNCH_PATIENCE)  # A launch that lost its core short of the lock would crash.
+        self.wait_for_launches()
         self._guarding_graphs = True
         self._collector.guard_graphs()
         for call in _calls.graph_launches():  # Unlike the other callbacks, these must not fail.

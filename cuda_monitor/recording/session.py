@@ -103,7 +103,8 @@ class Session:
         with self.lock:
             if member.source is not None:
                 member.source.flush(forced=forced)
-                if member.source.collector.met_old_graph and not member.knows_of_old_graph:
+                is_news = member.source.collector.met_old_graph and not member.knows_of_old_graph
+                if is_news and "graph_trace" in member.sink.selection.tables:
                     member.knows_of_old_graph = True
                     member.sink.note(_OLD_GRAPH)
             yield member.source

@@ -10,17 +10,13 @@ from cuda_monitor._errors import CuptiError
 from cuda_monitor._support import warn
 from cuda_monitor.cupti import Subscriber, _classic, _control, library
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
-from cuda_monitor.recording import attributes, layouts, rivals
-from cuda_monitor.recording.callbacks import has_graph_limit, needs_gate
+from cuda_monitor.recording import attributes, graph_limit, layouts, rivals
+from cuda_monitor.recording.callbacks import needs_gate
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
 from cuda_monitor.recording.source import DUMPED, GPU_WORK, Source
 
 _RATIONED = GPU_WORK - {ActivityKind.GRAPH_TRACE}
-_GRAPH_LIMIT = (
-    "CUPTI 12.9 and 13.0.0 can destroy the CUDA context after 300,000 graph nodes. Use the"
-    " 'graph' preset, or another CUPTI: 12.8, or 13.0 Update 1 and newer"
-)
 
 
 @cache
@@ -39,6 +35,7 @@ class ClassicSource(Source):
         self._before: dict[ActivityAttr, int] = {}
         try:
             self._subscribe(refusal)
+            graph_limit.lift()
             self.collector.set_classic_layout(_layout())
             self._set(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
             # A flush can crash a thread that is adding a record to a buffer of its own.
@@ -48,7 +45,7 @@ class ClassicSource(Source):
             _classic.register_callbacks(*self.collector.callbacks["classic"])
             with suppress(CuptiError):
                 # A launch that outlasted the last stop may have left a buffer open.
-                _control.flush(forced=True)
+                _control.flush(forced=not graph_limit.applies())
             with suppress(CuptiError):
                 self._dropped()  # Reading resets the count of whoever came before.
         except BaseException:
@@ -72,6 +69,8 @@ class ClassicSource(Source):
         return [kind for kind in super().needed(selection) if kind != ActivityKind.MEMCPY2]
 
     def flush(self, *, forced: bool = False) -> None:
+        if forced:
+            self.collector.charge_forced_flush()
         super().flush(forced=forced)
         self._notice_spent_ration()
 
@@ -84,6 +83,11 @@ class ClassicSource(Source):
         if self.sinks == [sink] and self.is_on and not needs_gate():
             self.disable_all()
 
+    def close(self, *, finalized: bool = False) -> None:
+        if finalized:
+            graph_limit.restore()
+        super().close(finalized=finalized)
+
     def _notice_spent_ration(self) -> None:
         if not self.collector.take_ration_spent():
             return
@@ -95,8 +99,8 @@ class ClassicSource(Source):
             self._enabled -= _RATIONED
         for sink in set(self.sinks) - self._ended:
             if sink.selection.kinds & _RATIONED:
-                sink.note(f"tracing of GPU work ended early, as {_GRAPH_LIMIT}")
-                warn(f"GPU work is no longer traced, as {_GRAPH_LIMIT}.")
+                sink.note(f"tracing of GPU work ended early, as {graph_limit.REASON}")
+                warn(f"GPU work is no longer traced, as {graph_limit.REASON}.")
 
     def _set(self, attribute: ActivityAttr, value: int) -> None:
         if attribute not in self._before:
@@ -113,16 +117,17 @@ class ClassicSource(Source):
                 self.flush(forced=True)
 
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
-        if kind in _RATIONED and has_graph_limit():
+        if kind in _RATIONED and graph_limit.applies():
             self._enable_rationed(kind)
             if kind == ActivityKind.CONCURRENT_KERNEL and self.subscriber is None:
-                warn(f"Another tool has CUPTI's subscription, so no guard is on: {_GRAPH_LIMIT}.")
+                warn(f"No guard is on, as another tool has subscribed. {graph_limit.REASON}.")
         else:
             _classic.enable(kind, dump=kind in DUMPED)
 
     def _enable_rationed(self, kind: ActivityKind) -> None:
+        self.collector.ration_graphs()
         _classic.enable(kind)
-        self.collector.ration_graphs()  # Last, so that no kind is ever left on without it.
+        self.collector.ration_graphs()  # Again, in case a launch has just spent it.
 
     def _disable(self, kind: ActivityKind) -> None:
         _classic.disable(kind)

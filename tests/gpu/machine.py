@@ -40,7 +40,7 @@ class Libcupti:
 
     @property
     def has_graph_limit(self):
-        """12.9 and 13.0.0 do not survive tracing 300,000 graph nodes."""
+        """12.9 and 13.0.0 cannot trace graphs for long, unless they were attached before CUDA."""
         return self.version in (27, 28, 130000)
 
     @property

@@ -38,6 +38,57 @@ def test_tracing_many_graph_nodes_never_harms_the_context(libcupti):
     assert_recording_works(gpu)
 
 
+def test_a_monitor_from_before_cuda_lifts_the_limit_on_graph_nodes():
+    cm.Monitor().start().stop()
+    gpu = Gpu()
+    graph = gpu.graph(100 * ["node"])
+    for _ in range(7):
+        with cm.Monitor() as monitor:
+            flush(forced=True)
+            graph.replay(1500)
+        assert_recorded(monitor.trace, {"node": 150_000})
+    assert gpu.count() == 7 * 150_000
+
+
+def test_many_monitors_that_trace_a_graph_are_exact():
+    gpu = Gpu()
+    graph, stream = gpu.graph(20 * ["node"]), gpu.new_stream()
+    for _ in range(25):
+        with cm.Monitor() as monitor:
+            for _ in range(100):
+                graph.replay()
+                gpu.launch(stream=stream)
+        assert_recorded(monitor.trace, {"node": 2000, "tiny": 100})
+    assert gpu.count() == 25 * 2100
+
+
+def test_graphs_are_traced_whole_across_forced_flushes():
+    gpu = Gpu()
+    with cm.Monitor("graph") as monitor:
+        graph = gpu.graph(["node", "node"])
+        for _ in range(8):
+            graph.replay(5000)
+            gpu.sync()
+            flush(forced=True)
+    assert (len(monitor.trace["graph_trace"]), monitor.trace.health.ok) == (40_000, True)
+    assert gpu.count() == 80_000
+
+
+@pytest.mark.gpu(timeout=45)
+def test_graph_level_tracing_starts_while_other_threads_replay_older_graphs():
+    gpu = Gpu()
+    replays = [partial(gpu.graph(["node", "node"]).replay, stream=gpu.new_stream()) for _ in "ab"]
+    with repeating(*replays) as calls, monitor_warnings():
+        for _ in range(8):
+            with cm.Monitor("graph") as monitor:
+                before = sum(calls)
+                while sum(calls) < before + 10:
+                    time.sleep(0.001)
+            assert "graph-level" in str(monitor.trace.health)
+    assert gpu.count() == 2 * sum(calls)
+    assert_recording_works(gpu)
+
+
 @pytest.mark.parametrize("kinds", ["default", ("kernels", "api_calls")], ids=["default", "calls"])
 def test_flushes_that_interrupt_launching_threads(kinds, libcupti):
     if libcupti.has_v2:

@@ -4,6 +4,7 @@ The stand-in aborts where an old library would deadlock.
 """
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -153,6 +154,16 @@ def test_an_old_graph_ends_graph_level_tracing_behind_the_gate(gpu):
         gpu.graph("old", handle=old)
     with pytest.warns(cm.MonitorWarning, match="instantiated before"):
         assert counts(monitor.stop())["old"] == 1
+
+
+@isolated(CUPTI_12, CLASSIC)
+def test_an_old_graph_that_is_held_at_the_start_ends_graph_level_tracing(gpu):
+    _driver.wait_for_locks = lambda: time.sleep(0.05)  # The stand-in's driver has no locks.
+    with cm.Monitor("api_calls"), replaying(gpu, linger=0.002):
+        monitor = cm.Monitor("graph").start()
+        with pytest.warns(cm.MonitorWarning, match="instantiated before"):
+            wait_until(lambda: counts(monitor.drain())["other"])
+    monitor.stop()
 
 
 @isolated(CUPTI_12)

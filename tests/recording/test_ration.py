@@ -1,15 +1,18 @@
-"""CUPTI 12.9 and 13.0.0 are stopped short of the graph nodes that they cannot survive."""
+"""CUPTI 12.9 and 13.0.0 trace no graph launch that they may not survive."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import ActivityKind, _classic
+from cuda_monitor.cupti import ActivityAttr, ActivityKind, _classic, _control
 from cuda_monitor.recording.callbacks import Callbacks
 from tests.recording.support import counts, in_threads, wait_until
+from tests.recording.test_gate import replaying
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0
+from tests.standin.gpu import Gpu
 from tests.standin.isolation import isolated
 
 
@@ -19,7 +22,7 @@ def replay(gpu, nodes):
 
 @isolated(28, CUPTI_13_0_0)
 def test_tracing_ends_in_time_and_says_so(gpu):
-    with pytest.warns(cm.MonitorWarning, match="300,000"):
+    with pytest.warns(cm.MonitorWarning, match="can destroy"):
         with cm.Monitor() as first:
             replay(gpu, 100_000)
         with cm.Monitor() as second:
@@ -78,25 +81,84 @@ def test_a_stop_outlasts_a_launch_that_is_ending_the_ration(gpu):
     assert "cuptiActivityDisable" not in calls[calls.index("cuptiUnsubscribe") :]
 
 
+@pytest.mark.parametrize("work", ["kernels", "memsets", "dropped", "forced flushes"])
 @isolated(CUPTI_13_0_0)
-def test_other_work_does_not_count(gpu):
-    with cm.Monitor("gpu") as monitor:
-        for _ in range(2):
-            replay(gpu, 1000)
-            gpu.launch(count=250_000)
-            monitor.drain()
+def test_all_that_fills_cupti_s_device_buffers_counts(gpu, work):
+    memory = 1 << (16 if work == "dropped" else 30)
+    with pytest.warns(cm.MonitorWarning), cm.Monitor("gpu", max_memory=memory) as first:
+        if work == "forced flushes":
+            first._force_flush()
+            first._force_flush()
+        elif work == "memsets":
+            gpu.memset(8, count=210_000)
+        else:
+            gpu.launch(count=210_000)
+        assert "ended early" not in str(first.drain().health)
         replay(gpu, 1000)
-    assert (counts(monitor.trace), monitor.trace.health.ok) == ({"node": 1000}, True)
+    assert "node" not in counts(first.trace)
+    assert "ended early" in str(first.trace.health)
 
 
 @isolated(CUPTI_13_0_0)
-def test_graphs_that_are_traced_whole_do_not_count(gpu):
+def test_starts_and_stops_force_no_flush(gpu):
+    flush, forced_flushes = _control.flush, []
+    _control.flush = lambda forced=False: (forced_flushes.append(forced), flush(forced=forced))
+    for _ in range(5):
+        with cm.Monitor() as monitor:
+            replay(gpu, 1000)
+        assert (counts(monitor.trace), monitor.trace.health.ok) == ({"node": 1000}, True)
+    assert set(forced_flushes) == {False}
+
+
+@isolated(CUPTI_13_0_0)
+def test_a_launch_that_is_held_at_a_start_is_not_traced_once_the_ration_is_spent(gpu):
+    with cm.Monitor("gpu"):
+        gpu.launch(count=210_000)
+    with (
+        pytest.warns(cm.MonitorWarning),
+        cm.Monitor("api_calls"),
+        replaying(gpu, linger=0.005),
+        cm.Monitor("gpu") as monitor,
+    ):
+        wait_until(lambda: ActivityKind.CONCURRENT_KERNEL not in gpu.enabled_kinds)
+    assert not counts(monitor.trace)
+
+
+@isolated(CUPTI_13_0_0)
+def test_graphs_that_are_traced_whole_go_on(gpu):
     with cm.Monitor("graph") as monitor:
         graph = gpu.instantiate()
         for _ in range(250):
             gpu.graph(handle=graph)
             gpu.launch(count=1000)
     assert monitor.trace.health.ok
+
+
+@isolated(28, CUPTI_13_0_0)
+def test_a_monitor_from_before_cuda_lifts_the_limit_until_cupti_is_finalized():
+    gpu = Gpu(initialise=False)
+    with cm.Monitor("gpu") as monitor:
+        gpu.driver.cuInit(0)
+        replay(gpu, 400_000)
+        monitor.stop(detach=True)
+    assert (counts(monitor.trace), monitor.trace.health.ok) == ({"node": 400_000}, True)
+
+    with pytest.warns(cm.MonitorWarning, match="can destroy"), cm.Monitor("gpu"):
+        replay(gpu, 400_000)
+
+
+@pytest.mark.parametrize("refused", [False, True])
+@isolated(CUPTI_13_0_0)
+def test_the_limit_stays_lifted_between_monitors(refused):
+    gpu = Gpu(initialise=False)
+    if refused:
+        gpu.fail("cuptiActivitySetAttribute")
+    cm.Monitor().start().stop()
+    assert gpu.attribute(ActivityAttr.MEM_ALLOCATION_TYPE_HOST_PINNED) != refused
+    gpu.driver.cuInit(0)
+    with pytest.warns(cm.MonitorWarning) if refused else nullcontext(), cm.Monitor() as monitor:
+        replay(gpu, 400_000)
+    assert monitor.trace.health.ok != refused
 
 
 @isolated(CUPTI_12, CLASSIC)
