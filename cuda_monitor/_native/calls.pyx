@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t, uint32_t
 
-from cuda_monitor._native.guards cimport guards_callback, launches_graph_nodes
+from cuda_monitor._native.guards cimport guards_callback, launches_graph
 from cuda_monitor._native.lane cimport lane_acquire, lane_submit_calls
 from cuda_monitor._native.plan cimport FieldLayout, KindLayout
 from cuda_monitor._native.pool cimport Buffer
@@ -66,7 +66,7 @@ cdef void on_callback(
     cdef const CUpti_CallbackData* call = <const CUpti_CallbackData*>details
     if not runtime:
         guards_callback(&lane.guards, domain, cbid, details)
-    while atomic_get(&lane.ration.applies) and launches_graph_nodes(&lane.guards, domain, cbid):
+    while atomic_get(&lane.ration.applies) and launches_graph(&lane.guards, domain, cbid):
         if call.callbackSite != CUPTI_API_ENTER or not is_ration_spent(lane):
             break
         ration_enforce(&lane.ration, &lane.guards.gating)

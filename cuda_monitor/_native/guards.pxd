@@ -28,8 +28,6 @@ cdef void guards_configure(
 cdef void guards_callback(
     Guards* guards, CUpti_CallbackDomain domain, uint32_t cbid, const void* details
 ) noexcept nogil
-cdef bint launches_graph_nodes(
-    Guards* guards, CUpti_CallbackDomain domain, uint32_t cbid
-) noexcept nogil
+cdef bint launches_graph(Guards* guards, CUpti_CallbackDomain domain, uint32_t cbid) noexcept nogil
 cdef void start_noting_names(Guards* guards) noexcept nogil
 cdef const char* launched_name(uint32_t correlation_id) noexcept nogil

@@ -133,13 +133,10 @@ cdef bint traces_whole_graphs(Guards* guards) noexcept nogil:
     return atomic_get(&guards.guarding_graphs) and not atomic_get(&guards.met_old_graph)
 
 
-cdef bint launches_graph_nodes(
-    Guards* guards, CUpti_CallbackDomain domain, uint32_t cbid
-) noexcept nogil:
-    """Whether a call launches a graph, while graphs are not traced whole."""
+cdef bint launches_graph(Guards* guards, CUpti_CallbackDomain domain, uint32_t cbid) noexcept nogil:
     if domain != abi.CUPTI_CB_DOMAIN_DRIVER_API or cbid >= DRIVER_CALLS:
         return False
-    return guards.launches[cbid] == GRAPH_LAUNCH and not traces_whole_graphs(guards)
+    return guards.launches[cbid] == GRAPH_LAUNCH
 
 
 cdef void start_noting_names(Guards* guards) noexcept nogil:

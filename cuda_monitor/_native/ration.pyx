@@ -2,8 +2,8 @@
 
 They have three device buffers for a context, each of which takes the times of about 101,000
 kernels, copies or memsets. A forced flush moves on to the next one too. A graph launch that gets a
-buffer in its second use can fault or hang the GPU. So graphs are traced in the first two alone,
-which leaves the third for the launch that crosses the line: the driver cannot tell its size.
+buffer in its second use can fault, hang the GPU or lose its times. So graphs are traced in the
+first two alone, which leaves the third for the launch that crosses the line: its size is unknown.
 """
 
 from cuda_monitor._native.gate cimport gate_isolate, gate_rejoin
@@ -11,7 +11,7 @@ from cuda_monitor._native.system cimport atomic_add, atomic_get, atomic_set
 from cuda_monitor._native.window cimport stride_of
 from cuda_monitor.cupti cimport _abi as abi
 
-cdef size_t KERNEL_RECORD = 208
+cdef size_t SMALLEST_NODE_RECORD = 88  # That of a memset.
 cdef size_t DEVICE_BUFFER = 101_000
 cdef size_t ALLOWED = 200_000
 cdef size_t spent  # In records, for the whole process.
@@ -30,7 +30,7 @@ cdef void ration_charge_buffer(
         return
     cdef size_t at = 0, records = 0
     while at + 4 <= buffer.filled:
-        at += stride_of(buffer.data + at, layout, words) or KERNEL_RECORD
+        at += stride_of(buffer.data + at, layout, words) or SMALLEST_NODE_RECORD
         records += 1
     ration_charge(ration, records)
 
@@ -40,11 +40,11 @@ cdef void ration_charge_forced_flush() noexcept nogil:
 
 
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil:
-    """Buffers that CUPTI still has count as full of kernels. Hold the lane's lock."""
+    """Buffers that CUPTI still has count as full. Hold the lane's lock."""
     cdef size_t total = atomic_get(&spent)
     cdef const Buffer* buffer = lent.first
     while buffer:
-        total += buffer.filled // KERNEL_RECORD
+        total += buffer.filled // SMALLEST_NODE_RECORD
         buffer = buffer.next
     return total > ALLOWED
 
@@ -54,6 +54,7 @@ cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil:
     cdef bint is_on = gate_isolate(gating) and atomic_get(&ration.applies)
     atomic_set(&ration.applies, False)  # First: a start may be enabling them, and sets it again.
     if is_on:
+        abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
         abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_MEMCPY)
         abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_MEMSET)
         abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)

@@ -229,11 +229,14 @@ class Source(ABC):
             for kind in kinds:
                 with suppress(CuptiError):
                     self._disable(kind)
+        self._note_off(kinds)
+        return True
+
+    def _note_off(self, kinds: Collection[ActivityKind]) -> None:
         self._enabled.difference_update(kinds)
         self.has_disabled |= bool(kinds)
         if ActivityKind.GRAPH_TRACE in kinds and self._callbacks is not None:
             self._callbacks.forget_graphs()
-        return True
 
     def _update_call_log(self) -> None:
         if self._callbacks is not None:

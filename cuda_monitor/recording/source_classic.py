@@ -16,8 +16,6 @@ from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.sink import Sink
 from cuda_monitor.recording.source import DUMPED, GPU_WORK, Source
 
-_RATIONED = GPU_WORK - {ActivityKind.GRAPH_TRACE}
-
 
 @cache
 def _layout() -> array[int]:
@@ -93,12 +91,12 @@ class ClassicSource(Source):
             return
         self.has_disabled = True
         if self.collector.is_rationing:  # It met a start, so some of the kinds are on again.
-            for kind in sorted(self._enabled & _RATIONED):
+            for kind in sorted(self._enabled & GPU_WORK):
                 self._enable_rationed(kind)
         else:
-            self._enabled -= _RATIONED
+            self._note_off(self._enabled & GPU_WORK)
         for sink in set(self.sinks) - self._ended:
-            if sink.selection.kinds & _RATIONED:
+            if sink.selection.kinds & GPU_WORK:
                 sink.note(f"tracing of GPU work ended early, as {graph_limit.REASON}")
                 warn(f"GPU work is no longer traced, as {graph_limit.REASON}.")
 
@@ -117,7 +115,7 @@ class ClassicSource(Source):
                 self.flush(forced=True)
 
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
-        if kind in _RATIONED and graph_limit.applies():
+        if kind in GPU_WORK and graph_limit.applies():
             self._enable_rationed(kind)
             if kind == ActivityKind.CONCURRENT_KERNEL and self.subscriber is None:
                 warn(f"No guard is on, as another tool has subscribed. {graph_limit.REASON}.")

@@ -7,7 +7,7 @@ stands for the one that the package picks by itself. The marker's options:
     once=True       one copy is enough
     v2=True         needs v2 records (CUPTI 13.3 or newer)
     cupti12=True    uses no framework, so it also runs on a CUPTI 12 copy
-    many_nodes=True traces more graph nodes than CUPTI 12.9 and 13.0.0 survive
+    many_nodes=True goes past the limit on graphs of CUPTI 12.9 and 13.0.0
     timeout=90      seconds before the process dumps its stacks and is killed
 
 A test that takes a `libcupti` argument gets its `machine.Libcupti`. The process is another pytest

@@ -62,16 +62,20 @@ def test_many_monitors_that_trace_a_graph_are_exact():
     assert gpu.count() == 25 * 2100
 
 
-def test_graphs_are_traced_whole_across_forced_flushes():
+def test_tracing_many_whole_graphs_never_harms_the_context(libcupti):
     gpu = Gpu()
-    with cm.Monitor("graph") as monitor:
-        graph = gpu.graph(["node", "node"])
-        for _ in range(8):
-            graph.replay(5000)
-            gpu.sync()
-            flush(forced=True)
-    assert (len(monitor.trace["graph_trace"]), monitor.trace.health.ok) == (40_000, True)
-    assert gpu.count() == 80_000
+    with monitor_warnings(), cm.Monitor("graph") as monitor:
+        gpu.graph(["node", "node"]).replay(350_000)
+
+    rows, health = len(monitor.trace["graph_trace"]), monitor.trace.health
+    assert gpu.count() == 700_000
+    if libcupti.has_graph_limit:
+        print(f"tracing ended after {rows:,} replays")
+        assert 100_000 < rows < 250_000
+        assert "ended early" in str(health)
+        assert health.incomplete == health.dropped == 0
+    else:
+        assert (rows, health.ok) == (350_000, True)
 
 
 @pytest.mark.gpu(timeout=45)

@@ -125,13 +125,12 @@ def test_a_launch_that_is_held_at_a_start_is_not_traced_once_the_ration_is_spent
 
 
 @isolated(CUPTI_13_0_0)
-def test_graphs_that_are_traced_whole_go_on(gpu):
-    with cm.Monitor("graph") as monitor:
-        graph = gpu.instantiate()
-        for _ in range(250):
-            gpu.graph(handle=graph)
-            gpu.launch(count=1000)
-    assert monitor.trace.health.ok
+def test_graphs_that_are_traced_whole_count_as_one(gpu):
+    with pytest.warns(cm.MonitorWarning, match="can destroy"), cm.Monitor("graph") as monitor:
+        gpu.graph(nodes=20, count=250_000)
+        assert ActivityKind.GRAPH_TRACE not in gpu.enabled_kinds
+    assert 150_000 < len(monitor.trace["graph_trace"]) < 250_000
+    assert (gpu.subscribers, gpu.enabled_kinds) == (0, set())
 
 
 @isolated(28, CUPTI_13_0_0)
