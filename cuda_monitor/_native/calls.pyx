@@ -10,6 +10,7 @@ from cuda_monitor._native.ration cimport ration_enforce, ration_is_spent
 from cuda_monitor._native.system cimport (
     ThreadState,
     atomic_get,
+    atomic_set,
     forget_thread,
     now,
     pthread_atfork,
@@ -48,8 +49,36 @@ cdef struct CallLayout:
     FieldLayout fields[6]
 
 
+cdef enum:
+    THREAD_SLOTS = 512
+
+
+# The logged call that a thread is in. Each word holds two numbers, but for `start`.
+cdef struct OpenCall:
+    size_t thread_and_correlation  # 0 if there is none.
+    size_t kind_and_cbid
+    size_t start
+    size_t rest_of_cache_line[5]
+
+
+cdef OpenCall open_calls[THREAD_SLOTS]  # By thread id. Threads that collide hide each other's.
 cdef CallLayout call_layouts[2]
 cdef int64_t LONGEST_CALL_NS = 30 * 86_400 * <int64_t>1_000_000_000
+
+
+def under_way():
+    """The calls that have yet to return, and so to be logged, as dicts of their columns."""
+    cdef size_t ids, function, start
+    calls = []
+    for i in range(THREAD_SLOTS):
+        ids = atomic_get(&open_calls[i].thread_and_correlation)
+        function, start = atomic_get(&open_calls[i].kind_and_cbid), atomic_get(&open_calls[i].start)
+        if ids and ids == atomic_get(&open_calls[i].thread_and_correlation):
+            calls.append({
+                "kind": function >> 32, "cbid": <uint32_t>function, "start": start, "end": now(),
+                "thread_id": ids >> 32, "correlation_id": <uint32_t>ids,
+            })
+    return calls
 
 
 cdef tuple calls_callback(Lane* lane):
@@ -92,14 +121,18 @@ cdef void log_call(
         thread.runtime_call = data.correlationId
     elif thread.is_in_runtime and data.correlationId == thread.runtime_call:
         return  # The driver call that a runtime call makes has the same correlation id.
+    cdef OpenCall* slot = &open_calls[thread.id % THREAD_SLOTS]
+    call.kind = CUPTI_ACTIVITY_KIND_RUNTIME if runtime else CUPTI_ACTIVITY_KIND_DRIVER
     call.end = now()
     if data.callbackSite == CUPTI_API_ENTER:
         data.correlationData[0] = call.end
+        atomic_set(&slot.start, call.end)
+        atomic_set(&slot.kind_and_cbid, <size_t>call.kind << 32 | cbid)
+        atomic_set(&slot.thread_and_correlation, <size_t>thread.id << 32 | data.correlationId)
         return
     call.start = data.correlationData[0]
     if not call.end - LONGEST_CALL_NS < call.start <= call.end:
         call.start = call.end  # The call began before the callback was enabled.
-    call.kind = CUPTI_ACTIVITY_KIND_RUNTIME if runtime else CUPTI_ACTIVITY_KIND_DRIVER
     call.cbid = cbid
     call.thread_id = thread.id
     call.correlation_id = data.correlationId
@@ -116,6 +149,7 @@ cdef void log_call(
     else:
         lane.dropped_calls += 1
     pthread_mutex_unlock(&lane.lock)
+    atomic_set(&slot.thread_and_correlation, 0)
 
 
 cdef CallLayout call_layout(uint32_t kind) noexcept:

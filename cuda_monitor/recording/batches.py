@@ -10,6 +10,7 @@ import numpy as np
 
 from cuda_monitor._native.memory import Budget
 from cuda_monitor._native.scopes import ScopeLog
+from cuda_monitor.cupti import _calls
 from cuda_monitor.recording import context, nvtx
 from cuda_monitor.recording.sink import Sink
 from cuda_monitor.tables import Health, Rows, Strings, StringsBuilder, Tables, schema
@@ -31,10 +32,16 @@ class Batcher:
         self._markers: tuple[Rows, Strings] | None = None
         self._latest_correlation = 0
 
-    def take(self, now: int, mark: Callable[[], context.IsSettled] | None) -> Tables:
+    def take(
+        self,
+        now: int,
+        mark: Callable[[], context.IsSettled] | None,
+        under_way: list[dict[str, int]],
+    ) -> Tables:
         """The rows so far. `mark` returns a test of whether the work launched by then has arrived.
 
-        It is None for the last batch, which also gets the ranges that are still open.
+        It is None for the last batch, which also gets the ranges that are still open. `under_way`
+        are the calls that had not returned.
         """
         strings = StringsBuilder()
         arrays, tidy, health = self._sink.take(strings)
@@ -49,6 +56,8 @@ class Batcher:
         own, dropped = _scope_rows(self.scopes, strings)
         still_open, _ = _scope_rows(open_log, strings)
         earlier = self.history.context(arrays, strings, self._widen)
+        if under_way and "api_calls" in arrays:
+            earlier["api_calls"].append(self._open_launches(under_way, arrays, strings))
         if self._sink.selection.nvtx and "marker" in arrays:
             closed, waiting = self._pair_markers(arrays, strings)
             own["ranges"].append(closed)
@@ -66,6 +75,19 @@ class Batcher:
         elif not self.history.add(batch, context.merge(still_open), is_settled):
             batch = replace(batch, health=batch.health + Health(notes=(_FORGOTTEN,)))
         return replace(batch, context=neighbours)
+
+    def _open_launches(
+        self, under_way: list[dict[str, int]], arrays: dict[str, Rows], strings: StringsBuilder
+    ) -> Rows:
+        """Rows for those calls whose work is here before them."""
+        calls = np.zeros(len(under_way), arrays["api_calls"].dtype)
+        for row, call in zip(calls, under_way, strict=True):
+            name = _calls.names(call["kind"]).get(call["cbid"], "")
+            values = {**call, "name_id": strings.add(name)}
+            for column in values.keys() & set(calls.dtype.names or ()):
+                row[column] = values[column]
+        self._widen(calls)
+        return context.missing_launches(calls, arrays)
 
     def _pair_markers(self, arrays: dict[str, Rows], strings: StringsBuilder) -> tuple[Rows, Rows]:
         markers = arrays["marker"]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuda_monitor.tables import Rows, Strings, StringsBuilder, Tables, schema
 from cuda_monitor.tables.container import distinct, join, take
@@ -88,6 +89,19 @@ class History:
 
     def clear(self) -> None:
         self._batches = []
+
+
+def missing_launches(calls: Rows, arrays: Mapping[str, Rows]) -> Rows:
+    """Those of a few calls that are not in these arrays, though work that they launched is."""
+
+    def appear_in(table: str) -> NDArray[np.bool_]:
+        rows = arrays.get(table, calls[:0])
+        if "correlation_id" not in set(calls.dtype.names or ()) & set(rows.dtype.names or ()):
+            return np.zeros(len(calls), np.bool_)
+        return np.array([(rows["correlation_id"] == id_).any() for id_ in calls["correlation_id"]])
+
+    has_work = np.any([appear_in(table) for table in schema.GPU_TABLES], axis=0)
+    return take(calls, np.flatnonzero(has_work & ~appear_in("api_calls")))
 
 
 def merge(parts: Mapping[str, list[Rows]]) -> dict[str, Rows]:

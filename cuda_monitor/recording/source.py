@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from cuda_monitor._errors import CuptiError, UnavailableError
+from cuda_monitor._native import calls
 from cuda_monitor._native.collector import Collector
 from cuda_monitor.cupti import Subscriber, _calls, _control, _driver
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
@@ -49,6 +50,8 @@ class Source(ABC):
         self.subscriber: Subscriber | None = None
         self.sinks: list[Sink] = []
         self.has_disabled = False
+        self.calls_under_way: list[dict[str, int]] = []
+        """At the last flush, which may have delivered their work."""
         self._ended: set[Sink] = set()
         self._enabled: set[ActivityKind] = set()
         self._callbacks: Callbacks | None = None
@@ -108,6 +111,7 @@ class Source(ABC):
         """Have CUPTI deliver its buffers, and wait until they are decoded."""
         with suppress(CuptiError):  # After a fatal CUDA error, keep what has arrived.
             _control.flush(forced=forced)
+        self.calls_under_way = calls.under_way()  # Any other is logged by now, and so decoded next.
         dropped_calls, dropped = self.collector.catch_up(), 0
         with suppress(CuptiError):
             dropped = self._dropped()

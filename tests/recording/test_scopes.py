@@ -13,7 +13,7 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor.recording import batches, open_scopes
 from cuda_monitor.recording.sink import Sink
-from tests.recording.support import in_threads, launch_scopes, names
+from tests.recording.support import in_threads, launch_scopes, names, wait_until
 from tests.standin import V2
 from tests.standin.isolation import isolated
 
@@ -223,6 +223,20 @@ def test_work_that_arrives_as_a_batch_is_cut_brings_its_launch_calls(gpu):
         Sink.take = launch_and_take
         (batch,) = in_threads(cm.scope("step")(monitor.drain))
     assert set(batch.scopes(batch.kernels)) == {"step"}
+
+
+@isolated()
+def test_work_that_finishes_before_its_launch_returns_has_its_scope(gpu):
+    drained = []
+
+    def drain_until_it_comes():
+        wait_until(lambda: drained.append(monitor.drain()) or len(drained[-1].kernels))
+
+    with cm.Monitor() as monitor:
+        in_threads(cm.scope("step")(lambda: gpu.launch(return_us=500_000)), drain_until_it_comes)
+    assert launch_scopes(drained[-1]) == {"tiny": "step"}
+    whole = cm.concat([*drained, monitor.trace])
+    assert (launch_scopes(whole), len(whole.api_calls)) == ({"tiny": "step"}, 1)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -41,7 +41,7 @@ class Work(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("kind", "count", "nodes", "duration", "running")),
         *((name, c_uint64) for name in ("device", "stream", "grid", "block", "bytes", "copy_kind")),
-        *((name, c_uint64) for name in ("graph", "runtime", "driver", "linger_us")),
+        *((name, c_uint64) for name in ("graph", "runtime", "driver", "linger_us", "return_us")),
         *((name, c_void_p) for name in ("runtime_name", "driver_name", "name", "recorded_name")),
     )
 
@@ -90,7 +90,8 @@ class Gpu:
     def launch(self, name="tiny", count=1, *, grid=1, block=1, runtime=True, **details):
         """Kernels that have finished at once.
 
-        Details: `duration` in ns, `device`, `stream`, and `recorded_as` for a stale name.
+        Details: `duration` in ns, `device`, `stream`, `recorded_as` for a stale name, and
+        `return_us` for how long the call takes to return after that.
         """
         functions = ["cudaLaunchKernel"] * runtime + ["cuLaunchKernel"]
         kind = ActivityKind.CONCURRENT_KERNEL

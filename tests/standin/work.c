@@ -12,7 +12,7 @@ typedef struct {
 /* What Python asks for. With no `runtime` call it is the driver's alone, and so on. */
 typedef struct {
     uint64_t kind, count, nodes, duration, running, device, stream, grid, block, bytes, copy_kind;
-    uint64_t graph, runtime, driver, linger_us;
+    uint64_t graph, runtime, driver, linger_us, return_us;
     const char *runtime_name, *driver_name, *name, *recorded_name;
 } Work;
 
@@ -113,6 +113,11 @@ static void submit_one(const Work *work) {
         }
     }
     if (work->kind) run_on_gpu(&done, call.correlation);
+    if (work->return_us) {
+        pthread_mutex_unlock(&lock);
+        usleep(work->return_us);
+        pthread_mutex_lock(&lock);
+    }
     data.callbackSite = CUPTI_API_EXIT;
     call_back(driver, &data, slots[1]);
     call_back(runtime, &data, slots[0]);
