@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import importlib
 import sys
+import threading
 import warnings
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import ModuleType
 
 from cuda_monitor._errors import MonitorWarning, UnavailableError, UnknownNameError
+
+_holding = threading.local()
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> UnknownNameError:
@@ -32,6 +35,9 @@ def import_optional(module: str, package: str, purpose: str) -> ModuleType:
 
 def warn(message: str) -> None:
     """Warn without raising: under `-W error`, a lost record must not end the job."""
+    if (held := getattr(_holding, "messages", None)) is not None:
+        held.append(message)
+        return
     try:
         if level := _first_outside_frame():
             warnings.warn(message, MonitorWarning, stacklevel=level)
@@ -40,6 +46,16 @@ def warn(message: str) -> None:
     except MonitorWarning:
         with suppress(OSError, ValueError):
             print(f"cuda_monitor: {message}", file=sys.stderr)
+
+
+@contextmanager
+def holding_warnings(messages: list[str]) -> Iterator[None]:
+    """Collect this thread's warnings, to be given by one that has the program's frames."""
+    _holding.messages = messages
+    try:
+        yield
+    finally:
+        _holding.messages = None
 
 
 def _first_outside_frame() -> int | None:

@@ -9,6 +9,7 @@ from cuda_monitor._native.calls cimport calls_callback
 from cuda_monitor._native.decoder cimport Decoder
 from cuda_monitor._native.gate cimport (
     gate_disable,
+    gate_enable,
     gate_pause,
     gate_reset,
     gate_resume,
@@ -31,7 +32,7 @@ from cuda_monitor._native.lane cimport (
     lane_trim,
 )
 from cuda_monitor._native.pool cimport Buffer, Queue, pool_clear, queue_pop
-from cuda_monitor._native.ration cimport ration_charge_forced_flush
+from cuda_monitor._native.ration cimport ration_charge_forced_flush, ration_renew
 from cuda_monitor._native.system cimport (
     atomic_add,
     atomic_get,
@@ -46,6 +47,7 @@ from cuda_monitor._native.system cimport (
     start_thread,
 )
 from cuda_monitor._native.window cimport Cut, Window, cut, window_covers, window_end, window_open
+from cuda_monitor.cupti._abi cimport CUPTI_ACTIVITY_KIND_GRAPH_TRACE
 
 import os
 from array import array
@@ -54,6 +56,7 @@ from cuda_monitor._errors import UnavailableError, UsageError
 
 cdef size_t SMALLEST_BUFFER = 4 << 10
 cdef size_t LARGEST_BUFFER = 1 << 20
+cdef int64_t ENABLING_PATIENCE_NS = 250_000_000
 cdef int64_t QUIET_NS = 3_000_000
 cdef int64_t LONGEST_WITH_GIL_NS = 20_000_000
 
@@ -168,9 +171,19 @@ cdef class Collector:
     def met_old_graph(self):
         return atomic_get(&self.live().guards.met_old_graph) != 0
 
-    def ration_graphs(self):
-        """End the tracing of GPU work at a graph launch that could fault. Needs the gate."""
-        atomic_set(&self.live().ration.applies, True)
+    def enable_guarded(self, uint32_t kind, bint rationed):
+        """Enable a classic kind of GPU work and arm its guards at once. Returns CUPTI's result.
+
+        If `rationed`, all such tracing ends at a graph launch that could fault.
+        """
+        cdef Lane* lane = self.live()
+        cdef bint whole = kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE
+        with nogil:
+            result = gate_enable(
+                kind, &lane.ration.applies if rationed else NULL,
+                &lane.guards.met_old_graph if whole else NULL, ENABLING_PATIENCE_NS
+            )
+        return <int>result
 
     @property
     def is_rationing(self):
@@ -179,6 +192,10 @@ cdef class Collector:
     def charge_forced_flush(self):
         """Call before one, for the ration's sake."""
         ration_charge_forced_flush()
+
+    def renew_ration(self):
+        """Call after finalizing CUPTI."""
+        ration_renew()
 
     def take_ration_spent(self):
         """Whether the ration has ended the tracing of GPU work since the last call."""

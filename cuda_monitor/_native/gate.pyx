@@ -123,6 +123,30 @@ cdef bint gate_disable(
     return alone
 
 
+cdef abi.CUptiResult gate_enable(
+    uint32_t kind, size_t* raised, size_t* lowered, int64_t patience_ns
+) noexcept nogil:
+    """Enable a kind and set its guards' flags, either of which may be null, between two calls.
+
+    A pause will not do for this, as it can end by itself.
+    """
+    global is_keeper
+    cdef bint was_keeper = is_keeper
+    close_gate()
+    cdef int64_t deadline = steady() + patience_ns
+    while has_company() and steady() < deadline:
+        usleep(POLL_US)
+    if raised:
+        atomic_set(raised, True)
+    if lowered:
+        atomic_set(lowered, False)
+    result = abi.cuptiActivityEnable(<abi.CUpti_ActivityKind>kind)
+    atomic_set(&closed, False)
+    is_keeper = was_keeper
+    pthread_mutex_unlock(&keeping)
+    return result
+
+
 cdef bint gate_isolate(size_t* in_use) noexcept nogil:
     """At a launch's entry: step back out and close the gate, to disable kinds before it goes on.
 

@@ -13,5 +13,6 @@ cdef void ration_charge_buffer(
     Ration* ration, const Buffer* buffer, const uint32_t* layout, size_t words
 ) noexcept nogil
 cdef void ration_charge_forced_flush() noexcept nogil
+cdef void ration_renew() noexcept nogil
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil
 cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil

@@ -39,6 +39,11 @@ cdef void ration_charge_forced_flush() noexcept nogil:
     atomic_add(&spent, DEVICE_BUFFER)
 
 
+cdef void ration_renew() noexcept nogil:
+    """Call after finalizing CUPTI, which frees its device buffers."""
+    atomic_set(&spent, 0)
+
+
 cdef bint ration_is_spent(const Queue* lent) noexcept nogil:
     """Buffers that CUPTI still has count as full. Hold the lane's lock."""
     cdef size_t total = atomic_get(&spent)
@@ -52,8 +57,9 @@ cdef bint ration_is_spent(const Queue* lent) noexcept nogil:
 cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil:
     """Call at the entry of a graph launch, after passing the gate."""
     cdef bint is_on = gate_isolate(gating) and atomic_get(&ration.applies)
-    atomic_set(&ration.applies, False)  # First: a start may be enabling them, and sets it again.
+    atomic_set(&ration.applies, False)
     if is_on:
+        atomic_add(&spent, ALLOWED + 1)  # The buffers that CUPTI still has will not be counted.
         abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE)
         abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_MEMCPY)
         abi.cuptiActivityDisable(abi.CUPTI_ACTIVITY_KIND_MEMSET)

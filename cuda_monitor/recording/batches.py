@@ -32,16 +32,10 @@ class Batcher:
         self._markers: tuple[Rows, Strings] | None = None
         self._latest_correlation = 0
 
-    def take(
-        self,
-        now: int,
-        mark: Callable[[], context.IsSettled] | None,
-        under_way: list[dict[str, int]],
-    ) -> Tables:
+    def take(self, now: int, mark: Callable[[], context.IsSettled] | None) -> Tables:
         """The rows so far. `mark` returns a test of whether the work launched by then has arrived.
 
-        It is None for the last batch, which also gets the ranges that are still open. `under_way`
-        are the calls that had not returned.
+        It is None for the last batch, which also gets the ranges that are still open.
         """
         strings = StringsBuilder()
         arrays, tidy, health = self._sink.take(strings)
@@ -56,6 +50,7 @@ class Batcher:
         own, dropped = _scope_rows(self.scopes, strings)
         still_open, _ = _scope_rows(open_log, strings)
         earlier = self.history.context(arrays, strings, self._widen)
+        under_way = [call for call in self._sink.calls_under_way if call["start"] >= self._since]
         if under_way and "api_calls" in arrays:
             earlier["api_calls"].append(self._open_launches(under_way, arrays, strings))
         if self._sink.selection.nvtx and "marker" in arrays:

@@ -27,16 +27,12 @@ def lift() -> None:
     """Have CUPTI keep its device buffers in pinned host memory, where they are sound.
 
     A context keeps the kind that it first had, so this is in vain once there may be one. The
-    setting is never undone, for the contexts that are made between monitors.
+    setting is never undone, for the contexts that are made between monitors. But finalizing CUPTI
+    may undo it, so call this for each new source.
     """
     global _is_lifted
-    if applies() and not process.devices():
+    if _is_lifted or (applies() and not process.devices()):
+        was_lifted, _is_lifted = _is_lifted, False
         with suppress(CuptiError):  # Confidential computing has no such memory.
-            _classic.swap_attribute(ActivityAttr.MEM_ALLOCATION_TYPE_HOST_PINNED, True)
-            _is_lifted = not process.devices()
-
-
-def restore() -> None:
-    """Call after finalizing CUPTI, which makes new buffers when it is next attached."""
-    global _is_lifted
-    _is_lifted = False
+            was_set = _classic.swap_attribute(ActivityAttr.MEM_ALLOCATION_TYPE_HOST_PINNED, True)
+            _is_lifted = bool(was_lifted and was_set) or not process.devices()

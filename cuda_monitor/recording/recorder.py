@@ -103,7 +103,7 @@ class Recorder:
                 now = time.time_ns()
                 first = earlier[1] if earlier[0] is source else 0
                 mark = None if self._finished else partial(self._settler, source, first)
-                batch = self._batcher.take(now, mark, source.calls_under_way if source else [])
+                batch = self._batcher.take(now, mark)
             arrays = dict(batch.arrays)
             if self._counters is not None:
                 arrays["counters"] = in_time_order(self._counters.take())

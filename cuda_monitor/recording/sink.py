@@ -38,6 +38,8 @@ class Sink:
         self.decoder = Decoder(budget, ActivityKind)
         self.problems = Health()
         """What went wrong outside the decoder since the last `take`."""
+        self.calls_under_way: list[dict[str, int]] = []
+        """At the last flush in its window, which may have delivered their work."""
         self._dtypes = {t: schema.dtype(t, c.columns) for t, c in selection.tables.items()}
         for table, dtype in self._dtypes.items():
             index = self.decoder.add_table(dtype.itemsize, _names(dtype)[:2] == ("start", "end"))

@@ -50,8 +50,6 @@ class Source(ABC):
         self.subscriber: Subscriber | None = None
         self.sinks: list[Sink] = []
         self.has_disabled = False
-        self.calls_under_way: list[dict[str, int]] = []
-        """At the last flush, which may have delivered their work."""
         self._ended: set[Sink] = set()
         self._enabled: set[ActivityKind] = set()
         self._callbacks: Callbacks | None = None
@@ -111,11 +109,12 @@ class Source(ABC):
         """Have CUPTI deliver its buffers, and wait until they are decoded."""
         with suppress(CuptiError):  # After a fatal CUDA error, keep what has arrived.
             _control.flush(forced=forced)
-        self.calls_under_way = calls.under_way()  # Any other is logged by now, and so decoded next.
+        under_way = calls.under_way()  # Any other is logged by now, and so decoded next.
         dropped_calls, dropped = self.collector.catch_up(), 0
         with suppress(CuptiError):
             dropped = self._dropped()
         for sink in set(self.sinks) - self._ended:
+            sink.calls_under_way = under_way
             sink.problems += Health(dropped + dropped_calls * self._logs_calls(sink.selection))
         while self._waiting_for_cuda and process.devices():
             with suppress(CuptiError):

@@ -10,6 +10,7 @@ from cuda_monitor._errors import CuptiError
 from cuda_monitor._support import warn
 from cuda_monitor.cupti import Subscriber, _classic, _control, library
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
+from cuda_monitor.cupti._values import check
 from cuda_monitor.recording import attributes, graph_limit, layouts, rivals
 from cuda_monitor.recording.callbacks import needs_gate
 from cuda_monitor.recording.selection import Selection
@@ -83,7 +84,7 @@ class ClassicSource(Source):
 
     def close(self, *, finalized: bool = False) -> None:
         if finalized:
-            graph_limit.restore()
+            self.collector.renew_ration()
         super().close(finalized=finalized)
 
     def _notice_spent_ration(self) -> None:
@@ -92,7 +93,7 @@ class ClassicSource(Source):
         self.has_disabled = True
         if self.collector.is_rationing:  # It met a start, so some of the kinds are on again.
             for kind in sorted(self._enabled & GPU_WORK):
-                self._enable_rationed(kind)
+                self._enable_guarded(kind)
         else:
             self._note_off(self._enabled & GPU_WORK)
         for sink in set(self.sinks) - self._ended:
@@ -115,17 +116,16 @@ class ClassicSource(Source):
                 self.flush(forced=True)
 
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
-        if kind in GPU_WORK and graph_limit.applies():
-            self._enable_rationed(kind)
+        if kind == ActivityKind.GRAPH_TRACE or (kind in GPU_WORK and graph_limit.applies()):
+            self._enable_guarded(kind)
             if kind == ActivityKind.CONCURRENT_KERNEL and self.subscriber is None:
                 warn(f"No guard is on, as another tool has subscribed. {graph_limit.REASON}.")
         else:
             _classic.enable(kind, dump=kind in DUMPED)
 
-    def _enable_rationed(self, kind: ActivityKind) -> None:
-        self.collector.ration_graphs()
-        _classic.enable(kind)
-        self.collector.ration_graphs()  # Again, in case a launch has just spent it.
+    def _enable_guarded(self, kind: ActivityKind) -> None:
+        result = self.collector.enable_guarded(kind, graph_limit.applies())
+        check("cuptiActivityEnable", result, f"kind {kind.name}")
 
     def _disable(self, kind: ActivityKind) -> None:
         _classic.disable(kind)

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from cuda_monitor._support import holding_warnings, warn
+
 T = TypeVar("T")
 
 INTERRUPTED_WAIT = 2.0
@@ -87,7 +89,8 @@ def all_or_nothing(make: Callable[[], T], undo: Callable[[T], object]) -> T:
     if holds_a_lock() or not gets_signals():
         return make()
     made: list[T] = []
-    errand = Errand(lambda: made.append(make()))
+    warnings: list[str] = []
+    errand = Errand(holding_warnings(warnings)(lambda: made.append(make())))
 
     def abandon() -> None:
         with suppress(Exception):
@@ -96,6 +99,8 @@ def all_or_nothing(make: Callable[[], T], undo: Callable[[T], object]) -> T:
 
     try:
         errand.wait()
+        for message in warnings:
+            warn(message)
     except BaseException:
         Errand(abandon).wait(INTERRUPTED_WAIT)
         raise

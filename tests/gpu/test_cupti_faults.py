@@ -50,6 +50,24 @@ def test_a_monitor_from_before_cuda_lifts_the_limit_on_graph_nodes():
     assert gpu.count() == 7 * 150_000
 
 
+@pytest.mark.parametrize("first", ["before_cuda", "later"])
+def test_detaching_monitors_trace_graphs_without_end(first):
+    if first == "before_cuda":
+        cm.Monitor().start().stop(detach=True)
+    gpu = Gpu()
+    for _ in range(6):
+        monitor = cm.Monitor().start()
+        graph = gpu.graph(100 * ["node"])
+        graph.replay(600)
+        assert_recorded(monitor.stop(detach=True), {"node": 60_000})
+
+    with monitor_warnings(), cm.Monitor() as monitor:
+        graph.replay(5000)
+    print(f"then {counts(monitor.trace)['node']:,} of 500,000 nodes were traced")
+    assert monitor.trace.health.incomplete == 0
+    assert gpu.count() == 860_000
+
+
 def test_many_monitors_that_trace_a_graph_are_exact():
     gpu = Gpu()
     graph, stream = gpu.graph(20 * ["node"]), gpu.new_stream()

@@ -13,8 +13,9 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind, _control, _driver, library
 from cuda_monitor.recording import session
+from cuda_monitor.recording.callbacks import Callbacks
 from cuda_monitor.recording.source import Source
-from tests.recording.support import counts, wait_until
+from tests.recording.support import counts, in_threads, wait_until
 from tests.recording.test_rivals import import_profiler, profile
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0, V2
 from tests.standin.isolation import isolated
@@ -164,6 +165,20 @@ def test_an_old_graph_that_is_held_at_the_start_ends_graph_level_tracing(gpu):
         with pytest.warns(cm.MonitorWarning, match="instantiated before"):
             wait_until(lambda: counts(monitor.drain())["other"])
     monitor.stop()
+
+
+@isolated(CUPTI_12, CLASSIC)
+def test_an_old_graph_that_outlasts_the_hold_leaves_the_guard_on(gpu):
+    old, guard_graphs = gpu.instantiate(), Callbacks.guard_graphs
+
+    def guard_and_replay(callbacks):
+        guard_graphs(callbacks)
+        in_threads(lambda: gpu.graph("early", handle=old))
+
+    Callbacks.guard_graphs = guard_and_replay
+    with pytest.warns(cm.MonitorWarning, match="instantiated"), cm.Monitor("graph") as monitor:
+        gpu.graph("old", handle=old)
+    assert counts(monitor.trace)["old"] == 1
 
 
 @isolated(CUPTI_12)

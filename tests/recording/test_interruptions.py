@@ -54,6 +54,13 @@ def test_a_start_that_is_interrupted_gives_cupti_back(gpu, step):
     assert counts(monitor.trace) == {"tiny": 1}
 
 
+@isolated(CLASSIC)
+def test_a_warning_from_a_start_names_the_program_s_line(gpu):
+    with pytest.warns(cm.MonitorWarning, match="deadlock") as caught:
+        cm.Monitor({"kernels": ["start", "end", "queued"]}).start().stop()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 @isolated(V2)
 def test_a_drain_that_is_interrupted_leaves_its_rows_for_the_next(gpu):
     signal.signal(signal.SIGINT, signal.default_int_handler)

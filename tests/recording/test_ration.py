@@ -7,12 +7,13 @@ from contextlib import nullcontext
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import ActivityAttr, ActivityKind, _classic, _control
+from cuda_monitor.cupti import ActivityAttr, ActivityKind, _control
 from cuda_monitor.recording.callbacks import Callbacks
+from cuda_monitor.recording.source_classic import ClassicSource
 from tests.recording.support import counts, in_threads, wait_until
 from tests.recording.test_gate import replaying
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0
-from tests.standin.gpu import Gpu
+from tests.standin.gpu import NEVER, Gpu
 from tests.standin.isolation import isolated
 
 
@@ -41,18 +42,18 @@ def test_tracing_ends_in_time_and_says_so(gpu):
 
 @isolated(CUPTI_13_0_0)
 def test_a_start_that_meets_the_end_of_the_ration_leaves_nothing_on(gpu):
-    enable = _classic.enable
+    enable = ClassicSource._enable_guarded
 
-    def enable_after_a_replay(kind, **options):
+    def enable_after_a_replay(source, kind):
         if kind == ActivityKind.CONCURRENT_KERNEL:
-            _classic.enable = enable
+            ClassicSource._enable_guarded = enable
             in_threads(lambda: replay(gpu, 1000))
-        enable(kind, **options)
+        enable(source, kind)
 
     with pytest.warns(cm.MonitorWarning):
         with cm.Monitor():
             gpu.graph(nodes=250_000)
-        _classic.enable = enable_after_a_replay
+        ClassicSource._enable_guarded = enable_after_a_replay
         with cm.Monitor() as monitor:
             pass
     assert "ended early" in str(monitor.trace.health)
@@ -100,6 +101,27 @@ def test_all_that_fills_cupti_s_device_buffers_counts(gpu, work):
 
 
 @isolated(CUPTI_13_0_0)
+def test_a_ration_that_ends_while_the_gpu_is_behind_stays_spent(gpu):
+    traced = []
+    with pytest.warns(cm.MonitorWarning, match="can destroy"):
+        for _ in range(2):
+            with cm.Monitor("gpu") as monitor:
+                gpu.graph(nodes=1000, count=150, duration=NEVER, running=True)
+                gpu.release()
+            traced.append(counts(monitor.trace)["node"])
+    assert 50_000 < traced[0] < 150_000
+    assert traced[1] == 0
+
+
+@isolated(CUPTI_13_0_0)
+def test_detaching_renews_the_ration(gpu):
+    for _ in range(3):
+        monitor = cm.Monitor("gpu").start()
+        replay(gpu, 100_000)
+        assert counts(monitor.stop(detach=True)) == {"node": 100_000}
+
+
+@isolated(CUPTI_13_0_0)
 def test_starts_and_stops_force_no_flush(gpu):
     flush, forced_flushes = _control.flush, []
     _control.flush = lambda forced=False: (forced_flushes.append(forced), flush(forced=forced))
@@ -133,13 +155,16 @@ def test_graphs_that_are_traced_whole_count_as_one(gpu):
     assert (gpu.subscribers, gpu.enabled_kinds) == (0, set())
 
 
+@pytest.mark.parametrize("detach", [False, True])
 @isolated(28, CUPTI_13_0_0)
-def test_a_monitor_from_before_cuda_lifts_the_limit_until_cupti_is_finalized():
+def test_a_monitor_from_before_cuda_lifts_the_limit_until_the_setting_is_lost(detach):
     gpu = Gpu(initialise=False)
     with cm.Monitor("gpu") as monitor:
         gpu.driver.cuInit(0)
         replay(gpu, 400_000)
-        monitor.stop(detach=True)
+        monitor.stop(detach=detach)
+    if not detach:
+        cm.cupti.finalize()
     assert (counts(monitor.trace), monitor.trace.health.ok) == ({"node": 400_000}, True)
 
     with pytest.warns(cm.MonitorWarning, match="can destroy"), cm.Monitor("gpu"):

@@ -239,6 +239,18 @@ def test_work_that_finishes_before_its_launch_returns_has_its_scope(gpu):
     assert (launch_scopes(whole), len(whole.api_calls)) == ({"tiny": "step"}, 1)
 
 
+@isolated()
+def test_work_whose_launch_outlasts_the_stop_has_its_scope(gpu):
+    def stop_once_launched():
+        wait_until(lambda: gpu.settings.next_correlation > before)
+        time.sleep(0.1)
+        monitor.stop()
+
+    monitor, before = cm.Monitor().start(), gpu.settings.next_correlation
+    in_threads(cm.scope("step")(lambda: gpu.launch(return_us=1_000_000)), stop_once_launched)
+    assert launch_scopes(monitor.trace) == {"tiny": "step"}
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 @isolated()
 def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):

@@ -112,14 +112,14 @@ class Gpu:
         """The handle of a new graph."""
         return self.cupti.standin_instantiate()
 
-    def graph(self, name="node", nodes=1, count=1, *, handle=None, linger=0):
+    def graph(self, name="node", nodes=1, count=1, *, handle=None, linger=0, **details):
         """Replays of a graph of kernels: a new one, unless `handle` is given.
 
         Each call stays in the driver for `linger` seconds.
         """
         kind = ActivityKind.CONCURRENT_KERNEL
         functions = ["cudaGraphLaunch", "cuGraphLaunch"]
-        graph = {"nodes": nodes, "graph": handle or self.instantiate()}
+        graph = {"nodes": nodes, "graph": handle or self.instantiate(), **details}
         graph["linger_us"] = int(linger * 1e6)
         self._submit(functions, name, kind=kind, count=count, grid=1, block=1, **graph)
 
