@@ -105,7 +105,7 @@ cdef void on_callback(
 
 cdef bint is_ration_spent(Lane* lane) noexcept nogil:
     pthread_mutex_lock(&lane.lock)
-    cdef bint is_spent = ration_is_spent(&lane.lent)
+    cdef bint is_spent = ration_is_spent(lane.lent.last)
     pthread_mutex_unlock(&lane.lock)
     return is_spent
 

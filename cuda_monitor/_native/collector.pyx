@@ -112,7 +112,7 @@ cdef class Collector:
         lane.pool.allocated = lane.pool.next_serial = 0
         lane.fixed_limit = raw_memory
         lane.submitted = lane.decoded = lane.dropped_calls = lane.classic_words = 0
-        lane.portion = lane.last_lent_at = 0
+        lane.ration.uncounted = lane.portion = lane.last_lent_at = 0
         lane.open, lane.shares = True, False
         pthread_mutex_unlock(&lane.lock)
         self.lane = lane

@@ -149,6 +149,7 @@ cdef void request(int index, uint8_t** data, size_t* size, size_t* most) noexcep
     """Lend CUPTI a buffer. Given none, it drops records and counts them."""
     cdef Lane* lane = &lanes[index]
     pthread_mutex_lock(&lane.lock)
+    ration_charge_buffer(&lane.ration, lane.lent.last, lane.classic_layout, lane.classic_words)
     cdef Buffer* buffer = lane_acquire(lane)
     data[0], size[0], most[0] = NULL, 0, 0
     if buffer:

@@ -170,17 +170,15 @@ class Source(ABC):
     @contextmanager
     def _switching(self) -> Iterator[None]:
         """For changing kinds. CUPTI's worker thread and a module load can deadlock with that."""
-        was_on = self.is_on
-        if was_on:
-            with suppress(CuptiError):
-                _control.rest_worker(True)
-            self.flush()
+        with suppress(CuptiError):  # Even if all is off: the first kind would wake it for the next.
+            _control.rest_worker(True)
         try:
+            if self.is_on:
+                self.flush()
             yield
         finally:
-            if was_on:
-                with suppress(CuptiError):
-                    _control.rest_worker(False)
+            with suppress(CuptiError):
+                _control.rest_worker(False)
 
     def _enable_all(self, sink: Sink) -> None:
         needed = self.needed(sink.selection)

@@ -80,6 +80,7 @@ def test_many_monitors_that_trace_a_graph_are_exact():
     assert gpu.count() == 25 * 2100
 
 
+@pytest.mark.gpu(cupti12=False)  # There, some replays get no times.
 def test_tracing_many_whole_graphs_never_harms_the_context(libcupti):
     gpu = Gpu()
     with monitor_warnings(), cm.Monitor("graph") as monitor:

@@ -226,7 +226,8 @@ def test_without_a_subscription_tracing_stays_on_while_work_is_unfinished(gpu, t
 @isolated(V2, CUPTI_12)
 def test_cupti_rests_while_kinds_change_and_hears_no_call_when_it_is_left(gpu):
     monitor = cm.Monitor().start()
-    gpu.journal()
+    calls = [name.removeprefix("cupti").removesuffix("_v2") for name in gpu.journal()]
+    assert "ActivityFlushPeriod" in calls[: calls.index("ActivityEnable")]
     monitor.stop()
     calls = [name.removeprefix("cupti").removesuffix("_v2") for name in gpu.journal()]
     assert "ActivityFlushPeriod" in calls[: calls.index("ActivityDisable")]

@@ -106,10 +106,10 @@ def test_a_ration_that_ends_while_the_gpu_is_behind_stays_spent(gpu):
     with pytest.warns(cm.MonitorWarning, match="can destroy"):
         for _ in range(2):
             with cm.Monitor("gpu") as monitor:
-                gpu.graph(nodes=1000, count=150, duration=NEVER, running=True)
+                gpu.graph(nodes=1000, count=250, duration=NEVER, running=True)
                 gpu.release()
             traced.append(counts(monitor.trace)["node"])
-    assert 50_000 < traced[0] < 150_000
+    assert 175_000 < traced[0] <= 201_000
     assert traced[1] == 0
 
 
@@ -151,7 +151,7 @@ def test_graphs_that_are_traced_whole_count_as_one(gpu):
     with pytest.warns(cm.MonitorWarning, match="can destroy"), cm.Monitor("graph") as monitor:
         gpu.graph(nodes=20, count=250_000)
         assert ActivityKind.GRAPH_TRACE not in gpu.enabled_kinds
-    assert 150_000 < len(monitor.trace["graph_trace"]) < 250_000
+    assert 175_000 < len(monitor.trace["graph_trace"]) <= 200_001
     assert (gpu.subscribers, gpu.enabled_kinds) == (0, set())
 
 
