@@ -1,9 +1,12 @@
 """Helpers for the recording tests."""
 
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+from cuda_monitor.cupti import _control
 from cuda_monitor.recording import pump
 
 
@@ -44,3 +47,36 @@ def wait_until_stopping(gpu, monitor):
     wait_until(lambda: not monitor.active)
     for _ in range(3):
         wait_until(lambda: "cuptiActivityFlushAll" in gpu.journal())
+
+
+@contextmanager
+def replaying(gpu, linger, handle=None):
+    """Two threads are in the middle of a graph launch nearly all the time."""
+    done = threading.Event()
+    handle = handle or gpu.instantiate()
+
+    def replay():
+        while not done.is_set():
+            gpu.graph("other", handle=handle, linger=linger)
+
+    with ThreadPoolExecutor(2) as pool:
+        futures = [pool.submit(replay) for _ in range(2)]
+        try:
+            wait_until(lambda: gpu.lingering == 2)
+            yield
+        finally:
+            done.set()
+    for future in futures:
+        future.result()
+
+
+def note_flushes():
+    """A list that gets, for each flush from now on, whether it was forced."""
+    flush, noted = _control.flush, []
+
+    def note_and_flush(forced=False):
+        noted.append(forced)
+        flush(forced=forced)
+
+    _control.flush = note_and_flush
+    return noted

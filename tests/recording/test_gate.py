@@ -3,43 +3,20 @@
 The stand-in aborts where an old library would deadlock.
 """
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import ActivityKind, _control, _driver, library
+from cuda_monitor.cupti import ActivityKind, _driver, library
 from cuda_monitor.recording import session
 from cuda_monitor.recording.callbacks import Callbacks
 from cuda_monitor.recording.source import Source
-from tests.recording.support import counts, in_threads, wait_until
+from tests.recording.support import counts, in_threads, note_flushes, replaying, wait_until
 from tests.recording.test_rivals import import_profiler, profile
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0, V2
 from tests.standin.isolation import isolated
-
-
-@contextmanager
-def replaying(gpu, linger, handle=None):
-    """Two threads are in the middle of a graph launch nearly all the time."""
-    done = threading.Event()
-    handle = handle or gpu.instantiate()
-
-    def replay():
-        while not done.is_set():
-            gpu.graph("other", handle=handle, linger=linger)
-
-    with ThreadPoolExecutor(2) as pool:
-        futures = [pool.submit(replay) for _ in range(2)]
-        try:
-            wait_until(lambda: gpu.lingering == 2)
-            yield
-        finally:
-            done.set()
-    for future in futures:
-        future.result()
 
 
 def assert_next_monitor_is_exact_and_turns_all_off(gpu):
@@ -116,17 +93,13 @@ def test_tracing_stays_on_if_a_call_takes_too_long(gpu):
 def test_no_flush_is_forced_for_later_work_while_tracing_stays_on(gpu):
     monitor = cm.Monitor().start()
     gpu.launch("mine")
-    flush, disable_all, forced_flushes = _control.flush, Source.disable_all, []
+    disable_all, forced_flushes = Source.disable_all, note_flushes()
 
     def hang_and_disable(source):
         gpu.hang("later")
         disable_all(source)
 
-    def note_and_flush(forced=False):
-        forced_flushes.append(forced)
-        flush(forced=forced)
-
-    Source.disable_all, _control.flush = hang_and_disable, note_and_flush
+    Source.disable_all = hang_and_disable
     trace = monitor.stop()
     assert (counts(trace), trace.health.ok) == ({"mine": 1}, True)
     assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
@@ -225,11 +198,14 @@ def test_without_a_subscription_tracing_stays_on_while_work_is_unfinished(gpu, t
 
 @isolated(V2, CUPTI_12)
 def test_cupti_rests_while_kinds_change_and_hears_no_call_when_it_is_left(gpu):
+    def new_calls():
+        return [name.removeprefix("cupti").removesuffix("_v2") for name in gpu.journal()]
+
     monitor = cm.Monitor().start()
-    calls = [name.removeprefix("cupti").removesuffix("_v2") for name in gpu.journal()]
+    calls = new_calls()
     assert "ActivityFlushPeriod" in calls[: calls.index("ActivityEnable")]
     monitor.stop()
-    calls = [name.removeprefix("cupti").removesuffix("_v2") for name in gpu.journal()]
+    calls = new_calls()
     assert "ActivityFlushPeriod" in calls[: calls.index("ActivityDisable")]
     assert "EnableDomain" in calls[: calls.index("Unsubscribe")]
     assert gpu.settings.flush_period == 0

@@ -7,11 +7,10 @@ from contextlib import nullcontext
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import ActivityAttr, ActivityKind, _control
+from cuda_monitor.cupti import ActivityAttr, ActivityKind
 from cuda_monitor.recording.callbacks import Callbacks
 from cuda_monitor.recording.source_classic import ClassicSource
-from tests.recording.support import counts, in_threads, wait_until
-from tests.recording.test_gate import replaying
+from tests.recording.support import counts, in_threads, note_flushes, replaying, wait_until
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0
 from tests.standin.gpu import NEVER, Gpu
 from tests.standin.isolation import isolated
@@ -123,8 +122,7 @@ def test_detaching_renews_the_ration(gpu):
 
 @isolated(CUPTI_13_0_0)
 def test_starts_and_stops_force_no_flush(gpu):
-    flush, forced_flushes = _control.flush, []
-    _control.flush = lambda forced=False: (forced_flushes.append(forced), flush(forced=forced))
+    forced_flushes = note_flushes()
     for _ in range(5):
         with cm.Monitor() as monitor:
             replay(gpu, 1000)
