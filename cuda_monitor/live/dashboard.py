@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -17,27 +18,43 @@ _NAME_WIDTH = 18
 """The least room for names. Columns are left out, last first, to make it."""
 _CELL_WIDTH = 10
 _QUANTILES = ("0.5", "0.99")
+_RECORDED = "recorded_seconds_total"
 
 
 class Scrape:
-    """The values of cuda_monitor's metrics, by name and by their kernel, scope or device."""
+    """The values of cuda_monitor's metrics, by name and by their kernel, scope or device.
+
+    A program of several processes has each series once for each worker. Counts and rates are added
+    up over the workers. Devices stay apart, since each worker numbers its own.
+    """
 
     def __init__(self, text: str = "") -> None:
-        self._values: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._values: dict[str, dict[tuple[str, str], float]] = {}
+        """By name, then by worker and subject."""
         ours = "\n".join(line for line in text.split("\n") if line.startswith(PREFIX))
         for family in text_string_to_metric_families(ours):
             for name, labels, value, *_ in family.samples:
                 quantile = f":{labels['quantile']}" if "quantile" in labels else ""
-                subject = next(
-                    (labels[k] for k in ("kernel", "scope", "device") if k in labels), ""
-                )
-                self._values[name.removeprefix(PREFIX) + quantile][subject] += value
+                values = self._values.setdefault(name.removeprefix(PREFIX) + quantile, {})
+                key = labels.get("worker", ""), _subject(labels)
+                values[key] = values.get(key, 0) + value
 
     def __bool__(self) -> bool:
-        return bool(self["recorded_seconds_total"])
+        return _RECORDED in self._values
 
     def __getitem__(self, name: str) -> Mapping[str, float]:
-        return self._values.get(name, {})
+        sums: dict[str, float] = defaultdict(float)
+        for (_, subject), value in self._values.get(name, {}).items():
+            sums[subject] += value
+        return sums
+
+    def highest(self, name: str) -> dict[str, float]:
+        """The highest value of any worker, for a metric whose values cannot be added up."""
+        highest: dict[str, float] = {}
+        for (_, subject), value in self._values.get(name, {}).items():
+            if not math.isnan(value):
+                highest[subject] = max(value, highest.get(subject, value))
+        return highest
 
     def total(self, name: str) -> float:
         """The sum of a metric's series."""
@@ -45,16 +62,28 @@ class Scrape:
 
     @property
     def seconds(self) -> float:
-        """The wall time that the counters cover."""
-        return self.total("recorded_seconds_total")
+        """The wall time that the counters cover, added up over the workers."""
+        return self.total(_RECORDED)
 
     def rates(self, name: str, before: Scrape) -> dict[str, float]:
         """How fast each series of a counter grew since `before`, a second."""
-        seconds, earlier = self.seconds - before.seconds, before[name]
-        return {
-            subject: max(value - earlier.get(subject, 0), 0) / seconds if seconds > 0 else 0
-            for subject, value in self[name].items()
-        }
+        seconds = self._growth(_RECORDED, before)
+        rates: dict[str, float] = defaultdict(float)
+        for (worker, subject), growth in self._growth(name, before).items():
+            elapsed = seconds.get((worker, ""))
+            rates[subject] += growth / elapsed if elapsed else 0
+        return rates
+
+    def _growth(self, name: str, before: Scrape) -> dict[tuple[str, str], float]:
+        now, earlier = self._values.get(name, {}), before._values.get(name, {})
+        return {key: max(value - earlier.get(key, 0), 0) for key, value in now.items()}
+
+
+def _subject(labels: Mapping[str, str]) -> str:
+    """The kernel, scope or device that a series is about, or "" if it is about the whole watch."""
+    if "device" in labels and "worker" in labels:
+        return f"{labels['device']} of worker {labels['worker']}"
+    return labels.get("kernel") or labels.get("scope") or labels.get("device", "")
 
 
 def dashboard(title: str, now: Scrape, before: Scrape, width: int, height: int) -> Group:
@@ -78,7 +107,7 @@ def dashboard(title: str, now: Scrape, before: Scrape, width: int, height: int) 
 
 def _warnings(now: Scrape) -> list[Text]:
     lines = []
-    if (stalled := now.total("stalled_seconds")) >= 5:
+    if (stalled := now.highest("stalled_seconds").get("", 0)) >= 5:
         lines.append(f"No GPU progress for {stalled:.0f} s")
     if lost := now.total("lost_records_total"):
         lines.append(f"{lost:,.0f} records lost")
@@ -116,13 +145,14 @@ def _rows(now: Scrape, before: Scrape, subject: str, gpu_time: str) -> list[list
     summary = f"{subject}_duration_seconds"
     shares, calls = now.rates(gpu_time, before), now.rates(f"{summary}_count", before)
     counts, totals = now[f"{summary}_count"], now[gpu_time]
+    quantiles = [now.highest(f"{summary}:{quantile}") for quantile in _QUANTILES]
     names = [name for name in shares if counts.get(name) or totals[name]]
     return [
         [
             name,
             f"{shares[name]:.1%}",
             f"{calls.get(name, 0):,.1f}",
-            *(cell("_ns", now[f"{summary}:{q}"].get(name, 0) * 1e9) for q in _QUANTILES),
+            *(cell("_ns", seconds.get(name, math.nan) * 1e9) for seconds in quantiles),
             duration(totals[name] * 1e9),
         ]
         for name in sorted(names, key=lambda name: (shares[name], totals[name]), reverse=True)

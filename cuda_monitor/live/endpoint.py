@@ -1,4 +1,4 @@
-"""Offering a watch's metrics: in a registry, and over HTTP."""
+"""Offering a watch's metrics: in a registry, over HTTP, and in a folder that processes share."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
 from socket import SHUT_RDWR, socket
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,7 +36,15 @@ def publish(
     host: str,
     port: int | None,
 ) -> Iterator[str | None]:
-    """Join `registry` or a new one, and serve it on `port` if there is one. Gives the URL."""
+    """Offer the metrics in each place that was asked for. Gives the URL, if they are served.
+
+    The places are `registry`, `port`, and the folder in which the processes of a program share
+    their metrics, if the environment names one.
+    """
+    folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR", os.environ.get("prometheus_multiproc_dir"))  # noqa: SIM112
+    if registry is None and port is None and not (folder and find_spec("prometheus_client")):
+        yield None
+        return
     client = import_optional("prometheus_client", "prometheus-client", "Offering metrics")
     from cuda_monitor.live.metrics import WatchCollector
 
@@ -42,13 +52,18 @@ def publish(
         registry = client.CollectorRegistry()
     elif not isinstance(registry, client.CollectorRegistry):
         raise UsageError(f"registry must be a prometheus_client registry, not {registry!r}.")
-    collector = WatchCollector(statistics, vitals)
+    collector = WatchCollector(statistics, vitals, registry if folder else None)
     try:
         registry.register(collector)
     except ValueError as error:
         raise UsageError("Another watch is in this registry: stop it first.") from error
     with ExitStack() as cleanup:
         cleanup.callback(registry.unregister, collector)
+        if folder:
+            from cuda_monitor.live.multiprocess import writing_files
+
+            path = Path(folder).absolute()
+            cleanup.enter_context(writing_files(path, collector.families, statistics.max_series))
         yield None if port is None else _serve(registry, host, port, cleanup)
 
 

@@ -1,11 +1,25 @@
-"""Seeing unhandled exceptions without getting in their way."""
+"""Seeing unhandled exceptions and the end of the process, without getting in their way."""
 
 from __future__ import annotations
 
+import atexit
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
+
+
+@contextmanager
+def calling_at_exit(function: Callable[[], None]) -> Iterator[None]:
+    """Call `function` if the process ends during the block, before any running monitor stops."""
+    with ExitStack() as cleanup:
+        atexit.register(function)
+        cleanup.callback(atexit.unregister, function)
+        # A worker of multiprocessing runs these finalizers, highest priority first, and not atexit.
+        if util := sys.modules.get("multiprocessing.util"):
+            cleanup.callback(util.Finalize(None, function, exitpriority=1).cancel)
+        yield
 
 
 class ExceptionHooks:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector, CollectorRegistry
 
 from cuda_monitor.live.statistics import QUANTILES, Snapshot, Statistics
 
@@ -29,24 +30,43 @@ _READINGS = {
 
 
 class WatchCollector(Collector):
-    """Collects one watch's metrics. `vitals` gives None while the watch is not this process's."""
+    """Collects one watch's metrics. `vitals` gives None while the watch is not this process's.
 
-    def __init__(self, statistics: Statistics, vitals: Callable[[], Vitals | None]) -> None:
+    If the metrics also go to the multiprocess folder, `registry` is the one that this joins.
+    """
+
+    def __init__(
+        self,
+        statistics: Statistics,
+        vitals: Callable[[], Vitals | None],
+        registry: CollectorRegistry | None,
+    ) -> None:
         self._statistics = statistics
         self._vitals = vitals
+        self._registry = registry
 
     def describe(self) -> list[Metric]:
-        """Enough for a registry to refuse a second watch, whose series would clash."""
-        return [_recorded(0)]
+        """A name by which a registry refuses a second watch, whose series would clash.
 
-    def collect(self) -> Iterator[Metric]:
+        No metric has it, so it cannot clash with what a `MultiProcessCollector` finds.
+        """
+        return [_metric("watch", "", [], [])]
+
+    def collect(self) -> list[Metric]:
+        """The metrics, unless the registry gets them from the folder and would have them twice."""
+        # A registry has no public list of its collectors.
+        neighbours = list(getattr(self._registry, "_collector_to_names", ()))
+        if any(isinstance(neighbour, MultiProcessCollector) for neighbour in neighbours):
+            return []
+        return self.families()
+
+    def families(self) -> list[Metric]:
         """The metrics as of the latest batch."""
         vitals = self._vitals()
-        if vitals is not None:
-            snapshot = self._statistics.snapshot()
-            yield from _kernels_and_scopes(snapshot)
-            yield from _devices(snapshot)
-            yield from _own(snapshot, vitals)
+        if vitals is None:
+            return []
+        snapshot = self._statistics.snapshot()
+        return [*_kernels_and_scopes(snapshot), *_devices(snapshot), *_own(snapshot, vitals)]
 
 
 def _kernels_and_scopes(snapshot: Snapshot) -> Iterator[Metric]:
@@ -100,18 +120,14 @@ def _devices(snapshot: Snapshot) -> Iterator[Metric]:
 
 def _own(snapshot: Snapshot, vitals: Vitals) -> Iterator[Metric]:
     lost = [(why, getattr(snapshot.health, why)) for why in ("dropped", "incomplete", "unknown")]
-    yield _recorded(snapshot.recorded_ns)
+    recorded = [(snapshot.recorded_ns / 1e9,)]
+    yield _metric("recorded_seconds_total", "Wall time that the counters cover.", [], recorded)
     yield _metric("lost_records_total", "Records that no statistic has.", ["reason"], lost)
     yield _metric("memory_bytes", "Host memory held by records.", ["part"], vitals.memory.items())
     yield _metric("dumps_total", "Flight recorder dumps.", ["reason"], vitals.dumps.items())
     yield _metric("hangs_total", "Hang reports.", [], [(vitals.hangs,)])
     stalled = [(vitals.stalled_seconds,)]
     yield _metric("stalled_seconds", "Time since launched work last made progress.", [], stalled)
-
-
-def _recorded(nanoseconds: int) -> Metric:
-    text = "Wall time that the counters cover."
-    return _metric("recorded_seconds_total", text, [], [(nanoseconds / 1e9,)])
 
 
 def _metric(name: str, text: str, labels: list[str], samples: Iterable[Sequence[Any]]) -> Metric:

@@ -42,6 +42,7 @@ class Statistics:
     """Takes batches, and answers from any thread."""
 
     def __init__(self, max_series: int) -> None:
+        self.max_series = max_series
         self._lock = threading.RLock()
         self._kernel_names, self._scope_names = SeriesNames(max_series), SeriesNames(max_series)
         self._kernels = Window(max_series + 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from cuda_monitor.live import checks
 from cuda_monitor.live.dumps import DumpFolder
 from cuda_monitor.live.endpoint import Vitals, publish
 from cuda_monitor.live.guard import Guard
+from cuda_monitor.live.hooks import calling_at_exit
 from cuda_monitor.live.patrol import Patrol
 from cuda_monitor.live.recorder import FlightRecorder
 from cuda_monitor.live.ring import Ring, as_trace
@@ -89,7 +89,6 @@ class Watch:
         self._monitor = Monitor(kinds, on_batch=self._take, **monitor_options)
         self._on_batch = on_batch
         self._statistics = Statistics(max_series)
-        self._publishes = registry is not None or metrics_port is not None
         self._metrics_at = registry, metrics_host, metrics_port
         self._metrics_url: str | None = None
         self._recorder = FlightRecorder(
@@ -114,15 +113,12 @@ class Watch:
         if self._pid is not None:
             self._require_own_process()
         with ExitStack() as cleanup:
-            if self._publishes:
-                metrics = publish(self._statistics, self._vitals, *self._metrics_at)
-                self._metrics_url = cleanup.enter_context(metrics)
+            metrics = publish(self._statistics, self._vitals, *self._metrics_at)
+            self._metrics_url = cleanup.enter_context(metrics)
             self._monitor.start()
             self._pid = os.getpid()
             self._cleanup = cleanup = cleanup.pop_all()
-        # Registered after the monitor's own, so it runs first.
-        atexit.register(self._stop_quietly)
-        cleanup.callback(atexit.unregister, self._stop_quietly)
+        cleanup.enter_context(calling_at_exit(self._stop_quietly))
         if self._keeps_ring:
             cleanup.enter_context(self._patrol.running())
         return self

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import urllib.request
 from dataclasses import replace
 
 from cuda_monitor.tables import Health, Tables
@@ -48,6 +49,11 @@ def steps(durations, gpu=(), name="step"):
 
 def with_health(tables, **counts):
     return replace(tables, health=Health(**counts))
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5) as reply:
+        return reply.read()
 
 
 def wait_for(condition, seconds=20):

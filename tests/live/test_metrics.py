@@ -4,23 +4,17 @@ import socket
 import subprocess
 import sys
 import urllib.parse
-import urllib.request
 
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 import cuda_monitor as cm
-from tests.live.fakes import HOSTILE_NAMES, SECOND, kernels, second, wait_for, with_health
+from tests.live.fakes import HOSTILE_NAMES, SECOND, get, kernels, second, wait_for, with_health
 
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")),
     reason="needs prometheus and promtool",
 )
-
-
-def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5) as reply:
-        return reply.read()
 
 
 def a_bit_of_everything():
