@@ -118,7 +118,7 @@ def _devices(now: Scrape, before: Scrape, width: int) -> list[Text]:
     launches = now.rates("device_kernel_duration_seconds_count", before)
     copied = now.rates("device_copied_bytes_total", before)
     lines = []
-    for device, busy in now.rates("device_busy_seconds_total", before).items():
+    for device, busy in sorted(now.rates("device_busy_seconds_total", before).items()):
         busy, bar = min(busy, 1), 20 if width >= 80 else 0
         parts = [
             f"GPU {printable(device)} {busy:4.0%} busy {'█' * round(busy * bar):░<{bar}}".rstrip(),

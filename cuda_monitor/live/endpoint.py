@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from socket import SHUT_RDWR, socket
 from typing import TYPE_CHECKING, NamedTuple
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor._support import import_optional, warn
+from cuda_monitor._support import import_optional
 from cuda_monitor.live.statistics import Statistics
 
 if TYPE_CHECKING:
@@ -47,6 +45,7 @@ def publish(
         return
     client = import_optional("prometheus_client", "prometheus-client", "Offering metrics")
     from cuda_monitor.live.metrics import WatchCollector
+    from cuda_monitor.live.server import serving
 
     if registry is None:
         registry = client.CollectorRegistry()
@@ -64,36 +63,4 @@ def publish(
 
             path = Path(folder).absolute()
             cleanup.enter_context(writing_files(path, collector.families, statistics.max_series))
-        yield None if port is None else _serve(registry, host, port, cleanup)
-
-
-def _serve(registry: CollectorRegistry, host: str, port: int, cleanup: ExitStack) -> str | None:
-    from prometheus_client import start_http_server
-
-    try:
-        server, thread = start_http_server(port, host, registry)
-    except OSError as error:
-        warn(f"Metrics cannot be served on port {port} of {host}, and the program goes on: {error}")
-        return None
-    thread.name = "cuda-monitor-metrics"
-    _listening.add(server.socket)
-    cleanup.callback(server.server_close)
-    cleanup.callback(server.shutdown)
-    cleanup.callback(_refuse_connections, server.socket)
-    return f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
-
-
-def _refuse_connections(listening: socket) -> None:
-    """This also wakes the server, which would see a request to stop only at its next poll."""
-    with suppress(OSError):
-        listening.shutdown(SHUT_RDWR)
-
-
-def _after_fork() -> None:
-    """A child that kept a listening socket would hold the port, and answer no one."""
-    for listening in _listening:
-        listening.close()
-
-
-_listening: weakref.WeakSet[socket] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+        yield None if port is None else cleanup.enter_context(serving(registry, host, port))

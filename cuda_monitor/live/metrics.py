@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import CollectorRegistry
 
 from cuda_monitor.live.statistics import QUANTILES, Snapshot, Statistics
 
@@ -29,7 +29,7 @@ _READINGS = {
 """For each reading: its metric's name, the factor to that unit, and its help."""
 
 
-class WatchCollector(Collector):
+class WatchCollector:
     """Collects one watch's metrics. `vitals` gives None while the watch is not this process's.
 
     If the metrics also go to the multiprocess folder, `registry` is the one that this joins.

@@ -1,6 +1,7 @@
 import json
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import urllib.parse
@@ -68,6 +69,24 @@ def test_it_serves_on_loopback_and_frees_the_port(start_watch):
     assert b"cuda_monitor_hangs_total 0" in get(watch.metrics_url)
     watch.stop()
     assert start_watch(metrics_port=address.port)[0].metrics_url == address.geturl()
+
+
+def test_it_needs_no_server_from_the_client(start_watch, monkeypatch):
+    """Before release 0.20, the client's function returns nothing."""
+    monkeypatch.setattr("prometheus_client.start_http_server", lambda *_: None)
+    assert b"cuda_monitor_hangs_total 0" in get(start_watch(metrics_port=0)[0].metrics_url)
+
+
+def test_a_broken_connection_is_logged_and_not_printed(start_watch, capsys, caplog):
+    caplog.set_level("DEBUG", "cuda_monitor")
+    watch, _ = start_watch(metrics_port=0)
+    port = urllib.parse.urlsplit(watch.metrics_url).port
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        reset_on_close = struct.pack("ii", 1, 0)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset_on_close)
+        get(watch.metrics_url)
+    wait_for(lambda: "ConnectionResetError" in caplog.text)
+    assert capsys.readouterr().err == ""
 
 
 def test_a_busy_port_warns_and_recording_goes_on(start_watch):
