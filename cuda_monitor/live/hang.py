@@ -51,12 +51,20 @@ def python_stacks(open_scopes: Iterable[tuple[int, str, int]]) -> str:
             continue
         lines.append(f"Thread {name}{f' ({native_id})' if native_id else ''}:")
         lines += [
-            f"  in the scope '{scope}' for {duration(time.time_ns() - start)}"
+            f"  in the scope '{scope}' {_age(start)}"
             for thread_id, scope, start in scopes
             if thread_id == native_id
         ]
         lines += "".join(traceback.format_stack(frame)).splitlines()
     return "\n".join(map(printable, lines))
+
+
+def _age(start: int) -> str:
+    """How long a scope has been open. Its start is 0 if it was opened with nothing recording."""
+    if not start:
+        return "since before recording began"
+    now = time.time_ns()  # This must be the clock that scopes take their start from.
+    return f"for {duration(max(now - start, 0))}"
 
 
 def _unfinished_work(whole: Tables, flushed: Sequence[Tables]) -> Iterator[str]:

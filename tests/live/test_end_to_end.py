@@ -1,5 +1,6 @@
 """`Watch` on a real `Monitor`, over the stand-in libcupti."""
 
+import re
 import sys
 import time
 
@@ -34,6 +35,7 @@ def test_statistics_dumps_and_a_streamed_output_all_get_every_launch(gpu, tmp_pa
 @isolated()
 def test_a_running_kernel_is_a_hang_and_an_idle_gpu_is_not(gpu, tmp_path):
     with (
+        cm.scope("job"),
         pytest.warns(cm.MonitorWarning, match="1 incomplete"),
         cm.Watch(dump_dir=tmp_path, hang_timeout=0.2, interval=0.05) as watch,
     ):
@@ -47,8 +49,9 @@ def test_a_running_kernel_is_a_hang_and_an_idle_gpu_is_not(gpu, tmp_path):
             gpu.release()
         gpu.launch("after")
     report = (dump / "report.txt").read_text()
-    assert "endless, launched in the scope 'step/reduce'" in report
-    assert "in the scope 'step' for" in report
+    assert "endless, launched in the scope 'job/step/reduce'" in report
+    assert "in the scope 'job' since before recording began" in report
+    assert re.search(r"in the scope 'step' for [\d.]+ m?s\n", report)
     assert set(watch.stats()["name"]) == {"before", "after"}
 
 
