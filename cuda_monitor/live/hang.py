@@ -22,6 +22,12 @@ _UNNAMED = {"memcpys": "a copy", "memsets": "a memset", "graph_trace": "a graph 
 _WORK = np.dtype([(name, "i8") for name in ("device_id", "stream_id", "correlation_id", "row")])
 
 
+def hang_headline(seconds: float, rank: int | None = None) -> str:
+    """The first line of a report."""
+    process = f"process {os.getpid()}" if rank is None else f"process {os.getpid()} (rank {rank})"
+    return f"The GPU work of {process} has made no progress for {seconds:.1f} s."
+
+
 def hang_report(
     seconds: float,
     batches: Sequence[Tables],
@@ -30,9 +36,8 @@ def hang_report(
 ) -> str:
     """Say what is unfinished in `flushed`, those of the `batches` that a forced flush gave."""
     whole = as_trace(list(batches))
-    rank = "" if whole.info.rank is None else f" (rank {whole.info.rank})"
     lines = [
-        f"The GPU work of process {os.getpid()}{rank} has made no progress for {seconds:.1f} s.",
+        hang_headline(seconds, whole.info.rank),
         *_unfinished_work(whole, flushed),
         python_stacks(open_scopes),
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,8 +16,8 @@ from typing import TYPE_CHECKING
 from cuda_monitor import recording
 from cuda_monitor.live._signals import Listener
 from cuda_monitor.live.guard import Guard
-from cuda_monitor.live.hang import hang_report, python_stacks
-from cuda_monitor.live.hooks import ExceptionHooks
+from cuda_monitor.live.hang import hang_headline, hang_report, python_stacks
+from cuda_monitor.live.hooks import ExceptionHooks, calling_at_exit
 from cuda_monitor.live.recorder import FlightRecorder
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.2
 _STALL_POLL_SECONDS = 1.0
 """Looking for progress takes a flush, which costs each launching thread a new buffer."""
+_CATCH_UP_SECONDS = 5.0
+"""How long a dump waits for the latest records, which a blocked `on_batch` would hold for ever."""
 
 
 class Patrol:
@@ -44,9 +47,11 @@ class Patrol:
         self.hangs = 0
         self._monitor = monitor
         self._recorder = recorder
-        self._catch_up = catch_up
+        self._deliver = catch_up
+        self._blocked: threading.Thread | None = None
         self._dump_signal = dump_signal
         self._listener: Listener | None = None
+        self._python_handler: object = None
         self._hang_timeout = hang_timeout
         self._hanging = False
         self._stall_poll = min(_STALL_POLL_SECONDS, (hang_timeout or math.inf) / 4)
@@ -64,8 +69,10 @@ class Patrol:
         )
         with ExitStack() as hooks:
             if self._recorder.can_dump:
-                hooks.enter_context(closing(ExceptionHooks(self.on_exception)))
+                exceptions = hooks.enter_context(closing(ExceptionHooks(self.on_exception)))
+                hooks.enter_context(calling_at_exit(exceptions.check_at_exit))
             if self._dump_signal is not None:
+                self._python_handler = signal.getsignal(self._dump_signal)
                 self._listener = hooks.enter_context(closing(Listener(self._dump_signal)))
             thread.start()
             yield
@@ -85,7 +92,8 @@ class Patrol:
         wanted = self._recorder.can_dump and self._pid == os.getpid()
         if not (wanted and isinstance(error, Exception)):
             return
-        if fatal or self._recorder.may_repeat("exception"):
+        places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        if fatal or self._recorder.is_news((type(error), *places[-1:])):
             with self._guard("A dump on an exception"):
                 details = "".join(traceback.format_exception(error)).rstrip()
                 self._dump("exception", f"The program raised {type(error).__name__}.", details)
@@ -97,13 +105,23 @@ class Patrol:
             self._check_dumps(last=False)
 
     def _check_dumps(self, *, last: bool) -> None:
-        if self._listener is not None and self._listener.arrived():
-            with self._guard("A dump on a signal"):
-                stacks = python_stacks(recording.open_scopes())
-                self._dump("signal", f"Signal {self._dump_signal:d} asked for a dump.", stacks)
+        with self._guard("A dump on a signal"):
+            self._check_signal()
         if slow := self._recorder.take_slow_scope(settled=not last):
             with self._guard("A dump of a slow scope"):
                 self._dump("slow", str(slow))
+
+    def _check_signal(self) -> None:
+        if self._listener is None or self._dump_signal is None:
+            return
+        # `signal.signal` removes our handler, and a new listener puts it back in front. A native
+        # handler is left alone: it may call ours, and the two would call each other for ever.
+        if (handler := signal.getsignal(self._dump_signal)) != self._python_handler:
+            self._python_handler = handler
+            Listener(self._dump_signal).close()
+        if self._listener.arrived():
+            stacks = python_stacks(recording.open_scopes())
+            self._dump("signal", f"Signal {self._dump_signal:d} asked for a dump.", stacks)
 
     def _check_hang(self) -> None:
         if self._hang_timeout is None:
@@ -119,7 +137,9 @@ class Patrol:
             self._catch_up()
         batches = self._recorder.batches()
         flushed = [batch for batch in batches if batch not in earlier]
-        report = hang_report(seconds, batches, flushed, recording.open_scopes())
+        report = hang_headline(seconds)
+        with self._guard("Describing a hang"):
+            report = hang_report(seconds, batches, flushed, recording.open_scopes())
         _say(report)
         if self._recorder.can_dump:
             _say(f"Saved the last records as {self._recorder.dump('hang', report)}")
@@ -129,6 +149,24 @@ class Patrol:
             self._catch_up()
         path = self._recorder.dump(reason, "\n".join([headline, *details]))
         _say(f"{headline} Saved the last records as {path}")
+
+    def _catch_up(self) -> None:
+        """Have the latest records delivered, on a thread that can be left behind."""
+        if not self._monitor.active:
+            return
+
+        def deliver() -> None:
+            with self._guard("Fetching the latest records"):
+                self._deliver()
+
+        if self._blocked is None or not self._blocked.is_alive():
+            thread = threading.Thread(target=deliver, name="cuda-monitor-catch-up", daemon=True)
+            thread.start()
+            thread.join(_CATCH_UP_SECONDS)
+            if not thread.is_alive():
+                return
+            self._blocked = thread
+        raise TimeoutError("on_batch or the output is blocked, so those records are missing.")
 
 
 def _say(text: str) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor.live.dumps import DumpFolder
@@ -15,6 +16,11 @@ from cuda_monitor.tables import Tables
 
 SETTLE_SECONDS = 1.0
 """How long a dump waits for the records of a slow scope's kernels, which come after the scope."""
+
+
+class _RecentDump(NamedTuple):
+    quiet_until: float
+    severity: int
 
 
 class FlightRecorder:
@@ -31,8 +37,9 @@ class FlightRecorder:
         self._folder = folder
         self._slow_scopes = slow_scopes
         self._quiet_seconds = quiet_seconds
-        self._quiet_until: dict[str, float] = {}
-        self._slow: tuple[SlowScope, float] | None = None
+        self._recent_dumps: dict[Hashable, _RecentDump] = {}
+        self._slow: SlowScope | None = None
+        self._slow_settles_at = 0.0
         # Two locks, so that batches keep coming while a dump is written.
         self._lock = threading.RLock()
         self._writing = threading.RLock()
@@ -57,29 +64,40 @@ class FlightRecorder:
         with self._lock:
             self._ring.add(batch)
             slow = self._slow_scopes.check(batch) if self._slow_scopes else None
-            if slow and self._slow is None and self.may_repeat("slow"):
-                self._slow = slow, time.monotonic() + SETTLE_SECONDS
+            if slow and self.is_news("slow", slow.excess_ns):
+                if self._slow is None:
+                    self._slow_settles_at = time.monotonic() + SETTLE_SECONDS
+                # Of two that share a dump, the report names the worse.
+                if self._slow is None or slow.excess_ns > self._slow.excess_ns:
+                    self._slow = slow
 
     def batches(self) -> list[Tables]:
         """The ring's batches, oldest first."""
         with self._lock:
             return self._ring.batches()
 
-    def may_repeat(self, reason: str) -> bool:
-        """Whether a fault that can recur may have a dump now. If so, the next one has to wait."""
+    def is_news(self, cause: Hashable, severity: int = 0) -> bool:
+        """Whether a fault that can recur deserves a dump now.
+
+        If so, the next with that cause has to wait, unless it is over twice as severe.
+        """
         with self._lock:
             now = time.monotonic()
-            if now < self._quiet_until.get(reason, now):
+            self._recent_dumps = {
+                key: dump for key, dump in self._recent_dumps.items() if now < dump.quiet_until
+            }
+            recent = self._recent_dumps.get(cause)
+            if recent and severity <= 2 * recent.severity:
                 return False
-            self._quiet_until[reason] = now + self._quiet_seconds
+            self._recent_dumps[cause] = _RecentDump(now + self._quiet_seconds, severity)
             return True
 
     def take_slow_scope(self, *, settled: bool) -> SlowScope | None:
         """The slow scope that awaits its dump; with `settled`, only once its records are in."""
         with self._lock:
-            if self._slow is None or (settled and time.monotonic() < self._slow[1]):
+            if settled and time.monotonic() < self._slow_settles_at:
                 return None
-            (slow, _), self._slow = self._slow, None
+            slow, self._slow = self._slow, None
             return slow
 
     def dump(self, reason: str, report: str) -> Path:

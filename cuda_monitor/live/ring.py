@@ -2,58 +2,95 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
+from cuda_monitor.analysis.columns import has
 from cuda_monitor.tables import Health, Tables, concat, schema
 
 _BATCH_OVERHEAD = 4096
 """About what the Python objects of a batch take, however few its rows."""
+_CUT_NOTE = "A batch was larger than keep_bytes, and was cut."
+_GAP_NOTE = "Some host records of a time without GPU work were left out, to stay in keep_bytes."
 
 
-class _Entry(NamedTuple):
+class _KeptBatch(NamedTuple):
     tables: Tables
-    end: int
     nbytes: int
 
 
 class Ring:
     """Keeps the `seconds` before the latest GPU work, in at most `max_bytes`.
 
-    A batch with no GPU work does not age the others, so what led up to a hang outlasts the hang.
-    The caller serialises the calls.
+    What led up to a hang must outlast the hang. So batches with no GPU work neither age the others
+    nor push them out of their half of the bytes. The caller serialises the calls.
     """
 
     def __init__(self, seconds: float, max_bytes: int) -> None:
         self._span = round(seconds * 1e9)
         self._max_bytes = max_bytes
-        self._entries: deque[_Entry] = deque()
+        self._until_work: deque[_KeptBatch] = deque()
+        """The batches up to the latest that has GPU work."""
+        self._since_work: deque[_KeptBatch] = deque()
+        self._bytes_since_work = 0
+        self._has_gap = False
         self._latest = Tables()
         self.nbytes = 0
 
     def add(self, batch: Tables) -> None:
         """Keep a batch, and let go of what is now too old or too much."""
-        nbytes, room = batch.nbytes, self._max_bytes - _BATCH_OVERHEAD
+        work_end = _end_of_gpu_work(batch)
+        shares_bytes = work_end is None and bool(self._until_work)
+        room = self._max_bytes // 2 if shares_bytes else self._max_bytes
+        nbytes = batch.nbytes + _BATCH_OVERHEAD
         if nbytes > room:
-            batch = _tail(batch, room)
-            nbytes = batch.nbytes
+            batch = latest_rows(batch, room - _BATCH_OVERHEAD, _CUT_NOTE)
+            nbytes = batch.nbytes + _BATCH_OVERHEAD
         self._latest = batch
         if batch.health.ok and not any(map(len, batch.arrays.values())):
             return
-        entry = _Entry(batch, batch.info.end or time.time_ns(), nbytes + _BATCH_OVERHEAD)
-        self._entries.append(entry)
-        self.nbytes += entry.nbytes
-        worked = any(len(batch[table]) for table in schema.GPU_TABLES)
-        oldest = entry.end - self._span if worked else 0
-        while self._entries and (self.nbytes > self._max_bytes or self._entries[0].end < oldest):
-            self.nbytes -= self._entries.popleft().nbytes
+        self._since_work.append(_KeptBatch(batch, nbytes))
+        self._bytes_since_work += nbytes
+        self.nbytes += nbytes
+        if work_end is not None:
+            self._until_work += self._since_work
+            self._since_work.clear()
+            self._bytes_since_work, self._has_gap = 0, False
+            self._drop_batches_before(work_end - self._span)
+        while self.nbytes > self._max_bytes:
+            if self._until_work and self._bytes_since_work <= self._max_bytes // 2:
+                self.nbytes -= self._until_work.popleft().nbytes
+            else:
+                self._drop_oldest_since_work()
 
     def batches(self) -> list[Tables]:
         """What is kept, oldest first. The latest batch has the open scopes, so it always is."""
-        kept = [entry.tables for entry in self._entries]
+        kept = [entry.tables for entry in (*self._until_work, *self._since_work)]
         return kept if kept and kept[-1] is self._latest else [*kept, self._latest]
+
+    def _drop_batches_before(self, time: int) -> None:
+        while len(self._until_work) > 1 and (self._until_work[0].tables.info.end or time) < time:
+            self.nbytes -= self._until_work.popleft().nbytes
+
+    def _drop_oldest_since_work(self) -> None:
+        dropped = self._since_work.popleft()
+        self._bytes_since_work -= dropped.nbytes
+        self.nbytes -= dropped.nbytes
+        if self._until_work and not self._has_gap:
+            self._has_gap = True
+            gap = Tables(health=Health(notes=(_GAP_NOTE,)), info=dropped.tables.info)
+            self._until_work.append(_KeptBatch(gap, 0))
+
+
+def _end_of_gpu_work(batch: Tables) -> int | None:
+    """When its last GPU work ended: long before the batch did, if a hang held the records back."""
+    ends = [
+        int(rows["end"].max()) if has(rows, "end") else batch.info.end or 0
+        for rows in (batch[table] for table in schema.GPU_TABLES)
+        if len(rows)
+    ]
+    return max(ends, default=None)
 
 
 def as_trace(batches: list[Tables]) -> Tables:
@@ -63,15 +100,18 @@ def as_trace(batches: list[Tables]) -> Tables:
     return Tables(arrays, whole.strings, whole.health, replace(whole.info, finished=True))
 
 
-def _tail(batch: Tables, max_bytes: int) -> Tables:
-    """The latest rows of each table, as many as fit."""
-    health = batch.health + Health(notes=("A batch was larger than keep_bytes, and was cut.",))
-    fixed = replace(batch, arrays={}).nbytes
+def latest_rows(tables: Tables, max_bytes: int, note: str) -> Tables:
+    """The latest rows of each table, as many as fit. Unfinished work, which names a hang, stays."""
+    health = tables.health + Health(notes=(note,))
+    unfinished = {
+        table: rows for table, rows in tables.arrays.items() if table.startswith(schema.INCOMPLETE)
+    }
+    fixed = replace(tables, arrays=unfinished).nbytes
     if fixed >= max_bytes:
-        return Tables(health=health, info=batch.info)
-    share = (max_bytes - fixed) / (batch.nbytes - fixed)
+        return Tables(health=health, info=tables.info)
+    share = (max_bytes - fixed) / (tables.nbytes - fixed)
     arrays = {
         table: rows[len(rows) - int(len(rows) * share) :].copy()
-        for table, rows in batch.arrays.items()
+        for table, rows in tables.arrays.items()
     }
-    return replace(batch, arrays=arrays, health=health)
+    return replace(tables, arrays=arrays | unfinished, health=health)

@@ -33,6 +33,11 @@ class SlowScope(NamedTuple):
     duration_ns: int
     usual_ns: int
 
+    @property
+    def excess_ns(self) -> int:
+        """The time that it lost."""
+        return self.duration_ns - self.usual_ns
+
     def __str__(self) -> str:
         return (
             f"The scope '{printable(self.name)}' took {duration(self.duration_ns)} {self.where},"
@@ -54,7 +59,7 @@ class SlowScopes:
         found = [self._host.check(column(ranges, "name_id"), lengths, batch.strings)]
         if has(batch["kernels"], "start", "end") and can_attribute(batch):
             found.append(self._gpu.check(*_kernel_times(batch), batch.strings))
-        return max(filter(None, found), key=lambda s: s.duration_ns - s.usual_ns, default=None)
+        return max(filter(None, found), key=lambda slow: slow.excess_ns, default=None)
 
 
 def _kernel_times(batch: Tables) -> tuple[Column, Column]:

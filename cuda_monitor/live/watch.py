@@ -47,7 +47,7 @@ class Watch:
         dump_signal: `signal.SIGUSR1`, `SIGUSR2` or a real-time signal.
         slow_factor: Dump when a scope takes this many times its usual time.
         hang_timeout: Report launched work that makes no progress for this many seconds.
-        max_dumps: With `max_dump_bytes`, what this watch keeps on disk. Its oldest dumps go first.
+        max_dumps: With `max_dump_bytes`, what this watch keeps on disk.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.live.ring import Ring, as_trace
-from tests.live.fakes import kernels, second, steps, wait_for
+from tests.live.fakes import SECOND, kernels, second, steps, wait_for
 from tests.synthetic import MS
 
 
@@ -30,7 +30,7 @@ def test_the_ring_keeps_the_last_seconds():
     ring = Ring(2.5, 1 << 20)
     for index, name in enumerate("abcdef"):
         ring.add(kernels(name, index))
-    assert held(ring) == ["d", "e", "f"]
+    assert held(ring) == ["c", "d", "e", "f"]
 
 
 def test_a_long_silence_does_not_empty_the_ring():
@@ -40,6 +40,27 @@ def test_a_long_silence_does_not_empty_the_ring():
         ring.add(second(index).tables())
     assert held(ring) == ["a"]
     assert len(ring.batches()) == 2
+
+
+def test_records_that_a_long_hang_held_back_do_not_age_the_ring():
+    ring = Ring(30, 1 << 20)
+    ring.add(kernels("a"))
+    flushed = second(61)
+    flushed.kernel("held back", SECOND + 1, SECOND + 2)
+    ring.add(flushed.tables())
+    assert held(ring) == ["a", "held back"]
+
+
+@pytest.mark.parametrize("scopes", [100, 10_000])
+def test_a_busy_host_does_not_push_out_the_last_gpu_work(scopes):
+    ring, polling = Ring(30, 100_000), steps([10] * scopes)
+    ring.add(kernels("a"))
+    for _ in range(100):
+        ring.add(polling)
+        assert ring.nbytes <= 100_000
+    whole = as_trace(ring.batches())
+    assert (held(ring), len(whole["ranges"]) > 500) == (["a"], True)
+    assert "keep_bytes" in str(whole.health)
 
 
 def test_the_ring_keeps_within_its_bytes():
@@ -112,6 +133,45 @@ def test_a_slow_step_gives_one_dump_with_its_late_kernels(start_watch, tmp_path)
     assert dumps(tmp_path) == [path]
     assert kernel_names(path) == ["late"]
     assert "'step' took 80.0 ms" in (path / "report.txt").read_text()
+
+
+def test_a_far_slower_step_is_not_hidden_by_a_slow_one(start_watch, tmp_path):
+    watch, monitor = start_watch(dump_dir=tmp_path, slow_factor=5)
+    monitor.feed(steps([MS] * 99 + [20 * MS]))
+    wait_for(lambda: dumps(tmp_path))
+    for duration in (30, 100, 900):
+        monitor.feed(steps([duration * MS]))
+    watch.stop()
+    reports = "".join((path / "report.txt").read_text() for path in dumps(tmp_path))
+    assert ("took 30.0 ms" in reports, "took 900 ms" in reports) == (False, True)
+
+
+def test_a_noisy_thread_does_not_hide_another_exception(start_watch, tmp_path, monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    watch, _ = start_watch(dump_dir=tmp_path)
+    noisy = [lambda: 1 / 0] * 2
+    for target in (*noisy, lambda: {}["rare"], *noisy):
+        thread = threading.Thread(target=target)
+        thread.start()
+        thread.join()
+    watch.stop()
+    _, rare = dumps(tmp_path)
+    assert "KeyError: 'rare'" in (rare / "report.txt").read_text()
+
+
+def test_a_handler_set_later_gets_the_signal_and_so_does_the_watch(start_watch, tmp_path):
+    seen = []
+    watch, _ = start_watch(dump_dir=tmp_path, dump_signal=signal.SIGUSR1)
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+    try:
+        wait_for(lambda: signal.raise_signal(signal.SIGUSR1) or dumps(tmp_path, "signal"))
+        for step in (lambda: None, watch.stop):
+            step()
+            seen.clear()
+            signal.raise_signal(signal.SIGUSR1)
+            assert seen == [1]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_a_slow_last_step_is_dumped_at_stop(start_watch, tmp_path):

@@ -1,5 +1,7 @@
 import threading
 
+import pytest
+
 import cuda_monitor as cm
 from cuda_monitor.live.hang import python_stacks
 from tests.live.fakes import second, wait_for
@@ -69,6 +71,36 @@ def test_a_hang_with_no_unfinished_record_still_has_the_stacks(start_watch, caps
     report = capsys.readouterr().err
     assert "named no unfinished work" in report
     assert "Thread MainThread" in report
+
+
+def test_requested_dumps_do_not_delete_the_dump_of_a_hang(start_watch, tmp_path):
+    watch, monitor = start_watch(dump_dir=tmp_path, hang_timeout=10, max_dumps=2)
+    stall(monitor, 10)
+    (hang,) = tmp_path.iterdir()
+    requested = [watch.dump() for _ in range(4)]
+    assert set(tmp_path.iterdir()) == {hang, requested[-1]}
+
+
+def test_a_hang_is_dumped_while_on_batch_waits_for_the_gpu(start_watch, tmp_path, monkeypatch):
+    monkeypatch.setattr("cuda_monitor.live.patrol._CATCH_UP_SECONDS", 0.05)
+    synced = threading.Event()
+    _, monitor = start_watch(dump_dir=tmp_path, hang_timeout=10, on_batch=lambda _: synced.wait())
+    monitor.waiting.append(second().tables())
+    try:
+        with pytest.warns(cm.MonitorWarning, match="on_batch or the output is blocked"):
+            stall(monitor, 10)
+    finally:
+        synced.set()
+    assert len(list(tmp_path.glob("dump-*-hang"))) == 1
+
+
+def test_a_hang_that_cannot_be_described_is_dumped(start_watch, tmp_path, monkeypatch):
+    monkeypatch.setattr("cuda_monitor.live.patrol.hang_report", lambda *_: 1 / 0)
+    _, monitor = start_watch(dump_dir=tmp_path, hang_timeout=10)
+    with pytest.warns(cm.MonitorWarning, match="ZeroDivisionError"):
+        stall(monitor, 10)
+    (path,) = tmp_path.iterdir()
+    assert "no progress for 10.0 s" in (path / "report.txt").read_text()
 
 
 def test_open_scopes_stand_under_their_thread():

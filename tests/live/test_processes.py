@@ -6,14 +6,16 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import cuda_monitor as cm
 
 PRELUDE = """
-import ctypes, os, signal, socket, sys, threading
+import ctypes, functools, os, signal, socket, sys, threading
 import cuda_monitor as cm
-import cuda_monitor.recording.monitor
+from unittest import mock
 from tests.live.fakes import FakeMonitor, kernels, steps, wait_for
-cuda_monitor.recording.monitor.Monitor = FakeMonitor
+mock.patch("cuda_monitor.recording.monitor.Monitor", FakeMonitor).start()
 folder = sys.argv[1]
 """
 
@@ -62,6 +64,47 @@ def test_a_crash_keeps_its_traceback_and_exit_code(tmp_path):
     assert "ValueError: planted" in run(program, tmp_path, status=1).stderr
     (dump,) = tmp_path.iterdir()
     assert len(cm.load(dump).kernels) == 2
+
+
+@pytest.mark.parametrize("hook", ["lambda *_: None", "functools.partial(sys.excepthook)"])
+def test_a_crash_is_dumped_once_under_a_hook_that_was_set_later(tmp_path, hook):
+    program = f"""
+        cm.Watch(dump_dir=folder).start()
+        sys.excepthook = {hook}
+        raise ValueError("planted")
+    """
+    run(program, tmp_path, status=1)
+    (dump,) = tmp_path.iterdir()
+    assert "ValueError: planted" in (dump / "report.txt").read_text()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="its workers hide the exception")
+def test_a_crash_of_a_worker_of_multiprocessing_is_dumped(tmp_path):
+    program = """
+        import multiprocessing
+        def work(divisor):
+            cm.Watch(dump_dir=folder).start()
+            1 / divisor
+        for divisor in (0, 1):
+            worker = multiprocessing.get_context("fork").Process(target=work, args=[divisor])
+            worker.start()
+            worker.join()
+    """
+    run(program, tmp_path)
+    (dump,) = tmp_path.iterdir()
+    assert "ZeroDivisionError" in (dump / "report.txt").read_text()
+
+
+def test_a_native_handler_that_was_set_later_and_chains_runs_once(tmp_path):
+    program = """
+        import faulthandler
+        watch = cm.Watch(dump_dir=folder, dump_signal=signal.SIGUSR1, hang_timeout=0.1).start()
+        faulthandler.register(signal.SIGUSR1, chain=True, all_threads=False)
+        wait_for(lambda: watch._monitor.polls > 1)
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    assert run(program, tmp_path).stderr.count("most recent call first") == 1
+    assert len(list(tmp_path.glob("dump-*-signal"))) == 1
 
 
 def test_a_slow_step_just_before_an_exit_is_dumped(tmp_path):
