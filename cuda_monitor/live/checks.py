@@ -7,12 +7,19 @@ import math
 import os
 import signal
 from collections.abc import Iterable
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import unknown_name
+
+_ASYNC = (
+    "Nothing would await it. Call it from a plain function, with asyncio.run or"
+    " asyncio.run_coroutine_threadsafe."
+)
+_GENERATOR = "Nothing would iterate over it. Use a function without `yield`."
 
 
 def _is(kind: type, value: Any) -> bool:
@@ -40,9 +47,28 @@ def port(value: Any) -> None:
 
 
 def function(on_batch: Any) -> None:
-    """It must be callable, or None."""
-    if on_batch is not None and not callable(on_batch):
+    """It must be None, or a function that does its work when it is called."""
+    if on_batch is None:
+        return
+    if not callable(on_batch):
         raise UsageError(f"on_batch must be a function that takes a trace, not {on_batch!r}.")
+    target = on_batch
+    while isinstance(target, partial):
+        target = target.func
+    for each in (target, type(target).__call__):
+        if inspect.iscoroutinefunction(each):
+            raise UsageError(f"on_batch must be a plain function, not {on_batch!r}. {_ASYNC}")
+        if inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each):
+            raise UsageError(f"on_batch must be a plain function, not {on_batch!r}. {_GENERATOR}")
+
+
+def finished(result: object) -> None:
+    """What `on_batch` returned must not be work that has yet to start."""
+    if inspect.iscoroutine(result):
+        result.close()
+        raise UsageError(f"on_batch returned a coroutine. {_ASYNC}")
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise UsageError(f"on_batch returned a generator. {_GENERATOR}")
 
 
 def dump_signal(value: Any) -> None:

@@ -194,7 +194,7 @@ class Watch:
                 with self._guard("Updating the flight recorder"):
                     self._recorder.add(batch._tables)
             if self._on_batch is not None:
-                self._on_batch(batch)
+                checks.finished(self._on_batch(batch))
         finally:
             self._batch_thread = None
 

@@ -1,5 +1,7 @@
+import asyncio
 import signal
 import threading
+from functools import partial
 from socketserver import BaseServer
 from urllib.request import urlopen
 
@@ -31,6 +33,50 @@ from tests.live.fakes import kernels, wait_for
 def test_a_bad_option_is_refused_at_once(options, message):
     with pytest.raises(cm.Error, match=message):
         cm.Watch(**options)
+
+
+async def awaitable(batch): ...
+
+
+def generator(batch):
+    yield
+
+
+async def async_generator(batch):
+    yield
+
+
+class Consumer:
+    async def __call__(self, batch): ...
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, partial])
+@pytest.mark.parametrize(
+    "function", [awaitable, generator, async_generator, Consumer(), Consumer().__call__]
+)
+def test_an_on_batch_that_would_never_run_is_refused(function, wrap):
+    with pytest.raises(cm.Error, match=r"on_batch must be a plain function.*Nothing would"):
+        cm.Watch(on_batch=wrap(function))
+
+
+@pytest.mark.parametrize("function", [awaitable, generator, async_generator])
+def test_an_on_batch_that_only_returns_its_work_fails(start_watch, function):
+    watch, monitor = start_watch(on_batch=lambda batch: function(batch))
+    with pytest.raises(cm.Error, match="on_batch returned a"):
+        monitor.feed(kernels("a"))
+    assert len(watch.stats()) == 1
+
+
+def test_on_batch_may_hand_the_batch_to_an_event_loop(start_watch):
+    async def main():
+        loop, queue = asyncio.get_running_loop(), asyncio.Queue()
+        _, monitor = start_watch(
+            on_batch=lambda batch: asyncio.run_coroutine_threadsafe(queue.put(batch), loop)
+        )
+        monitor.feed(kernels("ab"))
+        return await queue.get()
+
+    assert len(asyncio.run(main()).kernels) == 2
 
 
 def test_calls_in_the_wrong_order_say_what_to_do(start_watch):
