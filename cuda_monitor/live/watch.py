@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from cuda_monitor import _checks
 from cuda_monitor._errors import UsageError
 from cuda_monitor.display.table import Table
-from cuda_monitor.live import checks
 from cuda_monitor.live.dumps import DumpFolder
 from cuda_monitor.live.endpoint import Vitals, publish
 from cuda_monitor.live.guard import Guard
@@ -71,20 +71,20 @@ class Watch:
     ) -> None:
         from cuda_monitor.recording.monitor import Monitor
 
-        checks.counts(
+        _checks.counts(
             max_series=max_series,
             keep_bytes=keep_bytes,
             max_dumps=max_dumps,
             max_dump_bytes=max_dump_bytes,
         )
-        checks.above(0, keep_seconds=keep_seconds)
-        checks.above(0, hang_timeout=hang_timeout, optional=True)
-        checks.above(1, slow_factor=slow_factor, optional=True)
-        checks.port(metrics_port)
-        checks.dump_signal(dump_signal)
-        checks.function(on_batch)
-        path = checks.dump_dir(dump_dir, dump_signal=dump_signal, slow_factor=slow_factor)
-        checks.keywords(monitor_options, Watch, Monitor)
+        _checks.above(0, keep_seconds=keep_seconds)
+        _checks.above(0, hang_timeout=hang_timeout, optional=True)
+        _checks.above(1, slow_factor=slow_factor, optional=True)
+        _checks.port(metrics_port)
+        _checks.dump_signal(dump_signal)
+        _checks.function(on_batch)
+        path = _checks.dump_dir(dump_dir, dump_signal=dump_signal, slow_factor=slow_factor)
+        _checks.keywords(monitor_options, Watch, Monitor)
 
         self._monitor = Monitor(kinds, on_batch=self._take, **monitor_options)
         self._on_batch = on_batch
@@ -194,7 +194,7 @@ class Watch:
                 with self._guard("Updating the flight recorder"):
                     self._recorder.add(batch._tables)
             if self._on_batch is not None:
-                checks.finished(self._on_batch(batch))
+                _checks.finished(self._on_batch(batch))
         finally:
             self._batch_thread = None
 
