@@ -1,102 +1,119 @@
-"""Checks of `Watch`'s arguments, so that a mistake shows at once and not in the hour of need."""
+"""Checks of public arguments, so that a mistake is refused at the call that makes it.
+
+Each check takes the argument's name and value, and raises `UsageError`. With `optional`, None
+passes too. Numbers may be numpy's, but not booleans.
+"""
 
 from __future__ import annotations
 
 import inspect
 import math
 import os
-import signal
+import threading
 from collections.abc import Iterable
 from functools import partial
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import unknown_name
 
-_ASYNC = (
+_MOST_BYTES = 1 << 62
+_ASYNC_ADVICE = (
     "Nothing would await it. Call it from a plain function, with asyncio.run or"
     " asyncio.run_coroutine_threadsafe."
 )
-_GENERATOR = "Nothing would iterate over it. Use a function without `yield`."
+_GENERATOR_ADVICE = "Nothing would iterate over it. Use a function without `yield`."
 
 
-def _is(kind: type, value: Any) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
+def whole_number(name: str, value: Any, *, least: int = 1, optional: bool = False) -> None:
+    """It must be an integer, `least` or more."""
+    valid = _is_number(value, Integral) and value >= least
+    _require(valid, name, value, f"a whole number, at least {least}", optional)
 
 
-def counts(**values: Any) -> None:
-    """Each must be a whole number, at least 1."""
-    for name, value in values.items():
-        if not (_is(Integral, value) and value > 0):
-            raise UsageError(f"{name} must be a whole number above 0, not {value!r}.")
+def number(name: str, value: Any, *, above: float, optional: bool = False) -> None:
+    """It must be finite, and more than `above`."""
+    valid = _is_number(value) and above < value < math.inf
+    _require(valid, name, value, f"a number above {above}", optional)
 
 
-def above(bound: float, *, optional: bool = False, **values: Any) -> None:
-    """Each must be a finite number above `bound`, or None if `optional`."""
-    for name, value in values.items():
-        if not ((optional and value is None) or (_is(Real, value) and bound < value < math.inf)):
-            raise UsageError(f"{name} must be a number above {bound}, not {value!r}.")
+def byte_count(name: str, value: Any, *, least: int = 1) -> None:
+    """It must be a size, `least` or more. A float such as 1e9 passes, so take `int(value)`."""
+    valid = _is_number(value) and least <= value < _MOST_BYTES
+    _require(valid, name, value, f"a number of bytes, at least {least}")
 
 
-def port(value: Any) -> None:
-    """It must be a TCP port, or None."""
-    if value is not None and not (_is(Integral, value) and 0 <= value < 1 << 16):
-        raise UsageError(f"metrics_port must be a number from 0 to 65535, not {value!r}.")
+def seconds(name: str, value: Any, *, optional: bool = False) -> None:
+    """It must be a time above 0, for which a thread can wait."""
+    valid = _is_number(value) and 0 < value <= threading.TIMEOUT_MAX
+    _require(valid, name, value, "a number of seconds above 0", optional)
 
 
-def function(on_batch: Any) -> None:
-    """It must be None, or a function that does its work when it is called."""
-    if on_batch is None:
+def timeout(name: str, value: Any) -> None:
+    """It must be 0 or more seconds. None and infinity, which set no limit, pass."""
+    valid = _is_number(value) and value >= 0
+    _require(valid, name, value, "a number of seconds or None", optional=True)
+
+
+def port(name: str, value: Any, *, optional: bool = False) -> None:
+    """It must be a TCP port, or 0."""
+    valid = _is_number(value, Integral) and 0 <= value <= 65535
+    _require(valid, name, value, "a number from 0 to 65535", optional)
+
+
+def host(name: str, value: Any) -> None:
+    """It must be text. Whether it names a host shows only when it is used."""
+    _require(isinstance(value, str), name, value, "a host name or an address")
+
+
+def folder(name: str, value: Any, *, optional: bool = False) -> None:
+    """It must be a path. The disk is not looked at."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    valid = isinstance(path, str) and "\0" not in path
+    _require(valid, name, value, "the path of a folder", optional)
+
+
+def function(name: str, value: Any, *, example: str, optional: bool = False) -> None:
+    """It must do its work when it is called, which async functions and generators do not."""
+    if optional and value is None:
         return
-    if not callable(on_batch):
-        raise UsageError(f"on_batch must be a function that takes a trace, not {on_batch!r}.")
-    target = on_batch
+    if not callable(value):
+        raise UsageError(f"{name} takes a function, such as {example}, not {type(value).__name__}.")
+    target = value
     while isinstance(target, partial):
         target = target.func
-    for each in (target, type(target).__call__):
-        if inspect.iscoroutinefunction(each):
-            raise UsageError(f"on_batch must be a plain function, not {on_batch!r}. {_ASYNC}")
-        if inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each):
-            raise UsageError(f"on_batch must be a plain function, not {on_batch!r}. {_GENERATOR}")
+    for called in (target, type(target).__call__):
+        if inspect.iscoroutinefunction(called):
+            raise UsageError(f"{name} must be a plain function, not {value!r}. {_ASYNC_ADVICE}")
+        if inspect.isgeneratorfunction(called) or inspect.isasyncgenfunction(called):
+            raise UsageError(f"{name} must be a plain function, not {value!r}. {_GENERATOR_ADVICE}")
 
 
-def finished(result: object) -> None:
-    """What `on_batch` returned must not be work that has yet to start."""
+def finished(name: str, result: object) -> None:
+    """What the function `name` returned must not be work that has yet to start.
+
+    This finds what `function` cannot: a lambda or a decorator around an async function.
+    """
     if inspect.iscoroutine(result):
-        result.close()
-        raise UsageError(f"on_batch returned a coroutine. {_ASYNC}")
+        result.close()  # Python would add a warning of its own.
+        raise UsageError(f"{name} returned a coroutine. {_ASYNC_ADVICE}")
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
-        raise UsageError(f"on_batch returned a generator. {_GENERATOR}")
-
-
-def dump_signal(value: Any) -> None:
-    """It must be a signal with no meaning of its own, which a dump would override, or None."""
-    allowed = (signal.SIGUSR1, signal.SIGUSR2, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
-    if value is not None and not (_is(Integral, value) and value in allowed):
-        raise UsageError(
-            f"dump_signal must be signal.SIGUSR1, SIGUSR2 or a real-time signal, not {value!r}."
-        )
-
-
-def dump_dir(value: Any, **dependants: Any) -> Path | None:
-    """The folder as an absolute path, as the program may change its own. `dependants` need it."""
-    if value is None:
-        for name in (name for name, dependant in dependants.items() if dependant is not None):
-            raise UsageError(f"{name} needs dump_dir, the folder for the dumps.")
-        return None
-    if not isinstance(value, str | os.PathLike):
-        raise UsageError(f"dump_dir must be the path of a folder, not {value!r}.")
-    path = Path(os.path.expanduser(value)).absolute()
-    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise UsageError(f"dump_dir cannot be {path}: {nearest} is not a writable folder.")
-    return path
+        raise UsageError(f"{name} returned a generator. {_GENERATOR_ADVICE}")
 
 
 def keywords(names: Iterable[str], *classes: type) -> None:
-    """Each must be a parameter of one of the classes."""
+    """Each name must be a parameter of one of the classes."""
     known = {name for each in classes for name in inspect.signature(each).parameters}
-    for name in set(names) - known:
-        raise unknown_name("option", name, known)
+    for name in names:
+        if name not in known:
+            raise unknown_name("option", name, known)
+
+
+def _is_number(value: Any, kind: type = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _require(valid: bool, name: str, value: Any, wanted: str, optional: bool = False) -> None:
+    if not valid and not (optional and value is None):
+        raise UsageError(f"{name} must be {wanted}, not {value!r}.")

@@ -27,10 +27,10 @@ _IDLE_SECONDS = 30.0
 
 @contextmanager
 def serving(registry: CollectorRegistry, host: str, port: int) -> Iterator[str | None]:
-    """Serve during the block. Gives the URL, or warns and gives None if the address is not free."""
+    """Serve during the block. Gives the URL, or warns and gives None if it cannot listen."""
     try:
         server = _MetricsServer(registry, host, port)
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         warn(f"Metrics cannot be served on port {port} of {host}, and the program goes on: {error}")
         yield None
         return

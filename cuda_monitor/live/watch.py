@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -71,20 +73,23 @@ class Watch:
     ) -> None:
         from cuda_monitor.recording.monitor import Monitor
 
-        _checks.counts(
-            max_series=max_series,
-            keep_bytes=keep_bytes,
-            max_dumps=max_dumps,
-            max_dump_bytes=max_dump_bytes,
-        )
-        _checks.above(0, keep_seconds=keep_seconds)
-        _checks.above(0, hang_timeout=hang_timeout, optional=True)
-        _checks.above(1, slow_factor=slow_factor, optional=True)
-        _checks.port(metrics_port)
-        _checks.dump_signal(dump_signal)
-        _checks.function(on_batch)
-        path = _checks.dump_dir(dump_dir, dump_signal=dump_signal, slow_factor=slow_factor)
+        _checks.port("metrics_port", metrics_port, optional=True)
+        _checks.host("metrics_host", metrics_host)
+        _checks.whole_number("max_series", max_series)
+        _checks.folder("dump_dir", dump_dir, optional=True)
+        _checks.seconds("keep_seconds", keep_seconds)
+        _checks.byte_count("keep_bytes", keep_bytes)
+        _check_dump_signal(dump_signal)
+        _checks.number("slow_factor", slow_factor, above=1, optional=True)
+        _checks.seconds("hang_timeout", hang_timeout, optional=True)
+        _checks.whole_number("max_dumps", max_dumps)
+        _checks.byte_count("max_dump_bytes", max_dump_bytes)
+        _checks.function("on_batch", on_batch, example="lambda trace: ...", optional=True)
         _checks.keywords(monitor_options, Watch, Monitor)
+        for name, value in (("dump_signal", dump_signal), ("slow_factor", slow_factor)):
+            if value is not None and dump_dir is None:
+                raise UsageError(f"{name} needs dump_dir, the folder for the dumps.")
+        path = None if dump_dir is None else _writable_folder(dump_dir)
 
         self._monitor = Monitor(kinds, on_batch=self._take, **monitor_options)
         self._on_batch = on_batch
@@ -92,8 +97,8 @@ class Watch:
         self._metrics_at = registry, metrics_host, metrics_port
         self._metrics_url: str | None = None
         self._recorder = FlightRecorder(
-            Ring(keep_seconds, keep_bytes),
-            DumpFolder(path, max_dumps, max_dump_bytes) if path else None,
+            Ring(keep_seconds, int(keep_bytes)),
+            DumpFolder(path, max_dumps, int(max_dump_bytes)) if path else None,
             SlowScopes(slow_factor, max_series) if slow_factor else None,
             quiet_seconds=keep_seconds,
         )
@@ -194,7 +199,7 @@ class Watch:
                 with self._guard("Updating the flight recorder"):
                     self._recorder.add(batch._tables)
             if self._on_batch is not None:
-                _checks.finished(self._on_batch(batch))
+                _checks.finished("on_batch", self._on_batch(batch))
         finally:
             self._batch_thread = None
 
@@ -223,3 +228,21 @@ class Watch:
         if self._pid == os.getpid():
             with self._guard("Stopping"):
                 self.stop(_EXIT_TIMEOUT)
+
+
+def _check_dump_signal(value: object) -> None:
+    """Other signals have a meaning of their own, which a dump would override."""
+    allowed = (signal.SIGUSR1, signal.SIGUSR2, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
+    if value is not None and not (isinstance(value, Integral) and value in allowed):
+        raise UsageError(
+            f"dump_signal must be signal.SIGUSR1, SIGUSR2 or a real-time signal, not {value!r}."
+        )
+
+
+def _writable_folder(dump_dir: str | os.PathLike[str]) -> Path:
+    """An absolute path, as the program may change its working folder. It need not exist yet."""
+    path = Path(os.path.expanduser(dump_dir)).absolute()
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UsageError(f"dump_dir cannot be {path}: {nearest} is not a writable folder.")
+    return path
