@@ -15,11 +15,11 @@ import time
 import numpy as np
 from prometheus_client import CollectorRegistry, generate_latest
 
-from cuda_monitor.live.endpoint import Vitals, publish
-from cuda_monitor.live.recorder import FlightRecorder
-from cuda_monitor.live.ring import Ring
-from cuda_monitor.live.slow import SlowScopes
-from cuda_monitor.live.statistics import QUANTILES, Statistics
+from cuda_monitor.live.flight.recorder import FlightRecorder
+from cuda_monitor.live.flight.ring import Ring
+from cuda_monitor.live.flight.slow import SlowScopes
+from cuda_monitor.live.metrics.endpoint import Vitals, publish
+from cuda_monitor.live.stats.statistics import QUANTILES, Statistics
 from cuda_monitor.tables import Info, Strings, Tables, schema
 
 SECOND = 10**9

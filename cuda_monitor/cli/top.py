@@ -23,7 +23,7 @@ from cuda_monitor._support import import_optional
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from cuda_monitor.live.dashboard import Scrape
+    from cuda_monitor.live.metrics.dashboard import Scrape
 
 _DEFAULT_PORT = 9464
 _TIMEOUT_SECONDS = 3.0
@@ -59,7 +59,7 @@ def execute(args: argparse.Namespace) -> int:
     import_optional("prometheus_client", "prometheus-client", "cuda-monitor top")
     from rich.console import Console
 
-    from cuda_monitor.live.dashboard import Scrape, dashboard
+    from cuda_monitor.live.metrics.dashboard import Scrape, dashboard
 
     if not 0 < args.interval <= 3600:
         raise UsageError(f"--interval must be above 0 and at most 3600, not {args.interval}.")
@@ -84,7 +84,7 @@ def _follow(console: Console, url: str, first: Scrape, interval: float) -> Scrap
     """Keep the screen up to date. Returns the last scrape if the job ends, else None."""
     from rich.live import Live
 
-    from cuda_monitor.live.dashboard import Scrape, dashboard
+    from cuda_monitor.live.metrics.dashboard import Scrape, dashboard
 
     # The job's counters move a batch at a time, so only scrapes that differ are worth keeping.
     history = deque([Scrape(), first], maxlen=_SCRAPES_AVERAGED + 1)
@@ -120,7 +120,7 @@ class _NotOurs(ValueError):
 
 
 def _scrape(url: str) -> Scrape:
-    from cuda_monitor.live.dashboard import Scrape
+    from cuda_monitor.live.metrics.dashboard import Scrape
 
     # A proxy from the environment is for the outside world, and cannot reach a job's loopback.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Self
 from cuda_monitor import _checks
 from cuda_monitor._errors import UsageError
 from cuda_monitor.display.table import Table
-from cuda_monitor.live.dumps import DumpFolder
-from cuda_monitor.live.endpoint import Vitals, publish
-from cuda_monitor.live.guard import Guard
+from cuda_monitor.live.failures import Guard
+from cuda_monitor.live.flight.dumps import DumpFolder
+from cuda_monitor.live.flight.recorder import FlightRecorder
+from cuda_monitor.live.flight.ring import Ring, as_trace
+from cuda_monitor.live.flight.slow import SlowScopes
 from cuda_monitor.live.hooks import calling_at_exit
-from cuda_monitor.live.patrol import Patrol
-from cuda_monitor.live.recorder import FlightRecorder
-from cuda_monitor.live.ring import Ring, as_trace
-from cuda_monitor.live.slow import SlowScopes
-from cuda_monitor.live.statistics import Statistics
+from cuda_monitor.live.metrics.endpoint import Vitals, publish
+from cuda_monitor.live.stats.statistics import Statistics
+from cuda_monitor.live.watchdog import Patrol
 from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:

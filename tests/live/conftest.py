@@ -10,9 +10,9 @@ from tests.live.fakes import FakeMonitor
 def start_watch(monkeypatch):
     """Starts watches on fake monitors, and gives each with its monitor."""
     monkeypatch.setattr("cuda_monitor.recording.monitor.Monitor", FakeMonitor)
-    monkeypatch.setattr("cuda_monitor.live.patrol._TICK_SECONDS", 0.01)
-    monkeypatch.setattr("cuda_monitor.live.patrol._STALL_POLL_SECONDS", 0)
-    monkeypatch.setattr("cuda_monitor.live.recorder.SETTLE_SECONDS", 0.05)
+    monkeypatch.setattr("cuda_monitor.live.watchdog._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("cuda_monitor.live.watchdog._STALL_POLL_SECONDS", 0)
+    monkeypatch.setattr("cuda_monitor.live.flight.recorder.SETTLE_SECONDS", 0.05)
     with ExitStack() as stack:
 
         def start(**options):

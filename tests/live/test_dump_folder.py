@@ -9,7 +9,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor import formats
-from cuda_monitor.live.dumps import DumpFolder
+from cuda_monitor.live.flight.dumps import DumpFolder
 from tests.live.fakes import kernels, second
 from tests.synthetic import T0
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.live.ring import Ring, as_trace
+from cuda_monitor.live.flight.ring import Ring, as_trace
 from tests.live.fakes import SECOND, kernels, second, steps, wait_for
 from tests.synthetic import MS
 

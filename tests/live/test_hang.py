@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.live.hang import python_stacks
+from cuda_monitor.live.flight.hang import python_stacks
 from tests.live.fakes import second, wait_for
 from tests.synthetic import T0
 
@@ -82,7 +82,7 @@ def test_requested_dumps_do_not_delete_the_dump_of_a_hang(start_watch, tmp_path)
 
 
 def test_a_hang_is_dumped_while_on_batch_waits_for_the_gpu(start_watch, tmp_path, monkeypatch):
-    monkeypatch.setattr("cuda_monitor.live.patrol._CATCH_UP_SECONDS", 0.05)
+    monkeypatch.setattr("cuda_monitor.live.watchdog._CATCH_UP_SECONDS", 0.05)
     synced = threading.Event()
     _, monitor = start_watch(dump_dir=tmp_path, hang_timeout=10, on_batch=lambda _: synced.wait())
     monitor.waiting.append(second().tables())
@@ -95,7 +95,7 @@ def test_a_hang_is_dumped_while_on_batch_waits_for_the_gpu(start_watch, tmp_path
 
 
 def test_a_hang_that_cannot_be_described_is_dumped(start_watch, tmp_path, monkeypatch):
-    monkeypatch.setattr("cuda_monitor.live.patrol.hang_report", lambda *_: 1 / 0)
+    monkeypatch.setattr("cuda_monitor.live.watchdog.hang_report", lambda *_: 1 / 0)
     _, monitor = start_watch(dump_dir=tmp_path, hang_timeout=10)
     with pytest.warns(cm.MonitorWarning, match="ZeroDivisionError"):
         stall(monitor, 10)

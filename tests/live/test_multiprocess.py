@@ -16,7 +16,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.openmetrics import exposition, parser
 
 import cuda_monitor as cm
-from cuda_monitor.live.dashboard import Scrape
+from cuda_monitor.live.metrics.dashboard import Scrape
 from tests.live.fakes import HOSTILE_NAMES, SECOND, get, kernels, wait_for
 
 COUNT = "kernel_duration_seconds_count"
@@ -34,7 +34,7 @@ prometheus_client.Counter("requests", "The program's own.").inc()
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
-    monkeypatch.setattr("cuda_monitor.live.multiprocess._WRITE_SECONDS", 0.02)
+    monkeypatch.setattr("cuda_monitor.live.metrics.multiprocess._WRITE_SECONDS", 0.02)
     return tmp_path
 
 

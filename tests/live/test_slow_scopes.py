@@ -1,6 +1,6 @@
 import pytest
 
-from cuda_monitor.live.slow import SlowScopes
+from cuda_monitor.live.flight.slow import SlowScopes
 from tests.live.fakes import steps
 from tests.synthetic import MS
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 import cuda_monitor as cm
 from cuda_monitor.analysis.summary import summary
-from cuda_monitor.live import busy
-from cuda_monitor.live.statistics import Statistics
-from cuda_monitor.live.tally import Tally
+from cuda_monitor.live.stats import busy
+from cuda_monitor.live.stats.statistics import Statistics
+from cuda_monitor.live.stats.tally import Tally
 from cuda_monitor.tables import Strings, Tables, concat, schema
 from tests.live.fakes import SECOND, kernels, second
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cuda_monitor.display.cells import cell, duration, printable, short_name, size
-from cuda_monitor.live.metrics import PREFIX
+from cuda_monitor.live.metrics.families import PREFIX
 
 _NAME_WIDTH = 18
 """The least room for names. Columns are left out, last first, to make it."""

@@ -11,8 +11,8 @@ from cuda_monitor.analysis.attribution import can_attribute, launch_stacks
 from cuda_monitor.analysis.columns import Column, column, group, has, sums
 from cuda_monitor.analysis.work import executions, timed
 from cuda_monitor.display.cells import duration, printable
-from cuda_monitor.live.series import OTHER, SeriesNames
-from cuda_monitor.live.tally import Tally
+from cuda_monitor.live.stats.series import OTHER, SeriesNames
+from cuda_monitor.live.stats.tally import Tally
 from cuda_monitor.tables import Strings, Tables
 
 WARM_UP = 20

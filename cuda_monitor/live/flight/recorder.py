@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.live.dumps import DumpFolder
-from cuda_monitor.live.ring import Ring, as_trace
-from cuda_monitor.live.slow import SlowScope, SlowScopes
+from cuda_monitor.live.flight.dumps import DumpFolder
+from cuda_monitor.live.flight.ring import Ring, as_trace
+from cuda_monitor.live.flight.slow import SlowScope, SlowScopes
 from cuda_monitor.tables import Tables
 
 SETTLE_SECONDS = 1.0

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.live.ring import latest_rows
+from cuda_monitor.live.flight.ring import latest_rows
 from cuda_monitor.tables import Tables
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ import numpy as np
 
 from cuda_monitor.analysis.attribution import can_attribute, scope_paths
 from cuda_monitor.display.cells import duration, printable, short_name
-from cuda_monitor.live.ring import as_trace
+from cuda_monitor.live.flight.ring import as_trace
 from cuda_monitor.tables import Rows, Tables, schema
 
 _STREAMS_SHOWN = 32

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import import_optional
-from cuda_monitor.live.statistics import Statistics
+from cuda_monitor.live.stats.statistics import Statistics
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -44,8 +44,8 @@ def publish(
         yield None
         return
     client = import_optional("prometheus_client", "prometheus-client", "Offering metrics")
-    from cuda_monitor.live.metrics import WatchCollector
-    from cuda_monitor.live.server import serving
+    from cuda_monitor.live.metrics.families import WatchCollector
+    from cuda_monitor.live.metrics.server import serving
 
     if registry is None:
         registry = client.CollectorRegistry()
@@ -59,7 +59,7 @@ def publish(
     with ExitStack() as cleanup:
         cleanup.callback(registry.unregister, collector)
         if folder:
-            from cuda_monitor.live.multiprocess import writing_files
+            from cuda_monitor.live.metrics.multiprocess import writing_files
 
             path = Path(folder).absolute()
             cleanup.enter_context(writing_files(path, collector.families, statistics.max_series))

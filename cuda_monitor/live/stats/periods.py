@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cuda_monitor.live.tally import Tally
+from cuda_monitor.live.stats.tally import Tally
 
 
 class Window:

@@ -14,9 +14,9 @@ from cuda_monitor.analysis import counters
 from cuda_monitor.analysis.attribution import can_attribute, scope_members
 from cuda_monitor.analysis.columns import Column, column, has, labels, largest_first, rows_of, texts
 from cuda_monitor.analysis.work import executions, timed
-from cuda_monitor.live.busy import BusyTime
-from cuda_monitor.live.series import SeriesNames
-from cuda_monitor.live.window import Window
+from cuda_monitor.live.stats.busy import BusyTime
+from cuda_monitor.live.stats.periods import Window
+from cuda_monitor.live.stats.series import SeriesNames
 from cuda_monitor.tables import Health, Rows, Tables, schema
 
 PERIOD_NS = 30_000_000_000

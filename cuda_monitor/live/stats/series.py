@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor.live.tally import Tally
+from cuda_monitor.live.stats.tally import Tally
 
 OTHER = 0
 """The row of every name that has none of its own."""

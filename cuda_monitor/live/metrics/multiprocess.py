@@ -29,7 +29,7 @@ from prometheus_client.mmap_dict import MmapedDict, mmap_key
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from cuda_monitor._errors import UnavailableError
-from cuda_monitor.live.guard import Guard
+from cuda_monitor.live.failures import Guard
 
 _WRITE_SECONDS = 1.0
 _STEM = "cuda-monitor-"

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 
 from cuda_monitor import recording
 from cuda_monitor.live._signals import Listener
-from cuda_monitor.live.guard import Guard
-from cuda_monitor.live.hang import hang_headline, hang_report, python_stacks
+from cuda_monitor.live.failures import Guard
+from cuda_monitor.live.flight.hang import hang_headline, hang_report, python_stacks
+from cuda_monitor.live.flight.recorder import FlightRecorder
 from cuda_monitor.live.hooks import ExceptionHooks, calling_at_exit
-from cuda_monitor.live.recorder import FlightRecorder
 
 if TYPE_CHECKING:
     from cuda_monitor.recording.monitor import Monitor

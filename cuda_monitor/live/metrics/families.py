@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import CollectorRegistry
 
-from cuda_monitor.live.statistics import QUANTILES, Snapshot, Statistics
+from cuda_monitor.live.stats.statistics import QUANTILES, Snapshot, Statistics
 
 if TYPE_CHECKING:
-    from cuda_monitor.live.endpoint import Vitals
+    from cuda_monitor.live.metrics.endpoint import Vitals
 
 PREFIX = "cuda_monitor_"
 _LONGEST_LABEL = 512

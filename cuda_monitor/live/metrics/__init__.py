@@ -1,0 +1,1 @@
+"""The statistics as Prometheus metrics. Only `endpoint` imports without prometheus-client."""

@@ -1,0 +1,1 @@
+"""Rolling statistics of kernels, scopes and devices, in memory that does not grow."""
