@@ -9,16 +9,20 @@ Recording itself is not included. No GPU is needed.
 
 import argparse
 import json
+import os
 import resource
+import tempfile
 import time
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from prometheus_client import CollectorRegistry, generate_latest
 
 from cuda_monitor.live.flight.recorder import FlightRecorder
-from cuda_monitor.live.flight.ring import Ring
+from cuda_monitor.live.flight.ring import BatchRing
 from cuda_monitor.live.flight.slow import SlowScopes
-from cuda_monitor.live.metrics.endpoint import Vitals, publish
+from cuda_monitor.live.metrics.endpoint import WatchStatus, publish
 from cuda_monitor.live.stats.statistics import QUANTILES, Statistics
 from cuda_monitor.tables import Info, Strings, Tables, schema
 
@@ -90,12 +94,14 @@ class Job:
         return ranges
 
 
-class Layer:
+class AlwaysOnLayer:
     """What `Watch` does with each batch when everything is on, at its default sizes."""
 
     def __init__(self):
         self.statistics = Statistics(MAX_SERIES)
-        self.recorder = FlightRecorder(Ring(30, 128 << 20), None, SlowScopes(5, MAX_SERIES), 30)
+        self.recorder = FlightRecorder(
+            BatchRing(30, 128 << 20), None, SlowScopes(5, MAX_SERIES), 30
+        )
 
     def add(self, batch):
         self.statistics.add(batch)
@@ -114,10 +120,10 @@ def spread(values):
 
 def measure_cpu(seconds):
     """The share of a core, with a sort of as many numbers as kernels beside it for scale."""
-    job, layer, registry = Job(), Layer(), CollectorRegistry()
+    job, layer, registry = Job(), AlwaysOnLayer(), CollectorRegistry()
     numbers = job.rng.integers(0, 2**62, KERNELS)
     adds, scrapes, sorts = [], [], []
-    with publish(layer.statistics, lambda: Vitals({}, 0, 0, {}), registry, "", None):
+    with publish(layer.statistics, lambda: WatchStatus({}, 0, 0, {}), registry, "", None):
         for _ in range(seconds):
             adds.append(cpu_seconds(layer.add, job.batch()))
             scrapes.append(cpu_seconds(generate_latest, registry))
@@ -133,6 +139,26 @@ def measure_cpu(seconds):
     }
 
 
+def measure_metric_files(seconds):
+    """The share of a core that keeping the files in PROMETHEUS_MULTIPROC_DIR up to date adds."""
+    statistics = Statistics(MAX_SERIES)
+    statistics.add(Job(fresh_names=True).batch())
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, PROMETHEUS_MULTIPROC_DIR=folder),
+        publish(statistics, lambda: WatchStatus({}, 0, 0, {}), None, "", None),
+    ):
+        percent = 100 * cpu_seconds(time.sleep, seconds) / seconds
+        size = sum(file.stat().st_size for file in Path(folder).iterdir())
+    return {
+        "case": "metric files",
+        "percent_of_core": percent,
+        "megabytes": size / 1e6,
+        "target": "under 3% of a core with every series in use",
+        "met": percent < 3,
+    }
+
+
 def resident_megabytes():
     with open("/proc/self/statm") as statm:
         return int(statm.read().split()[1]) * resource.getpagesize() / 1e6
@@ -140,7 +166,7 @@ def resident_megabytes():
 
 def measure_memory(seconds):
     """Resident memory once the ring and the windows are full, and at the end."""
-    job, layer = Job(fresh_names=True), Layer()
+    job, layer = Job(fresh_names=True), AlwaysOnLayer()
     records, resident = 0, []
     for _ in range(seconds):
         batch = job.batch()
@@ -192,6 +218,7 @@ def main():
     results = [
         measure_memory(80 if args.quick else 500),
         measure_cpu(10 if args.quick else 100),
+        measure_metric_files(5 if args.quick else 30),
         measure_quantiles(2 if args.quick else 10),
     ]
     if args.json:

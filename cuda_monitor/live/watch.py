@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Self
 from cuda_monitor import _checks
 from cuda_monitor._errors import UsageError
 from cuda_monitor.display.table import Table
-from cuda_monitor.live.failures import Guard
+from cuda_monitor.live.failures import FailureReporter
 from cuda_monitor.live.flight.dumps import DumpFolder
 from cuda_monitor.live.flight.recorder import FlightRecorder
-from cuda_monitor.live.flight.ring import Ring, as_trace
+from cuda_monitor.live.flight.ring import BatchRing, as_trace
 from cuda_monitor.live.flight.slow import SlowScopes
 from cuda_monitor.live.hooks import calling_at_exit
-from cuda_monitor.live.metrics.endpoint import Vitals, publish
+from cuda_monitor.live.metrics.endpoint import WatchStatus, publish
 from cuda_monitor.live.stats.statistics import Statistics
-from cuda_monitor.live.watchdog import Patrol
+from cuda_monitor.live.watchdog import Watchdog
 from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:
@@ -38,18 +38,35 @@ class Watch:
     """A monitor that runs in constant memory for as long as the job does.
 
     It keeps rolling statistics, and can serve them as metrics, keep a flight recorder and report
-    hangs. Start and stop it like a `Monitor`, which gets `kinds` and any other keyword.
+    hangs. Start and stop it like a `Monitor`. If `PROMETHEUS_MULTIPROC_DIR` is set, the metrics
+    also go to that folder.
 
     Args:
-        metrics_port: Serve Prometheus metrics on this port of `metrics_host`. 0 picks a free one.
+        kinds: What to record, as for `Monitor`.
+        metrics_port: Serve Prometheus metrics on this port. 0 picks a free one.
+        metrics_host: The address to listen on. The endpoint has no authentication.
         registry: A `prometheus_client` registry for the metrics to join.
         max_series: How many kernel names, and scope names, are told apart. The rest are "other".
-        dump_dir: Keep the last `keep_seconds` of records, in at most `keep_bytes`, and save them
-            here on `dump()`, an unhandled exception, or one of the three events below.
-        dump_signal: `signal.SIGUSR1`, `SIGUSR2` or a real-time signal.
+        dump_dir: Keep recent records, and save them in this folder on `dump()`, an unhandled
+            exception, `dump_signal`, a slow scope or a hang.
+        keep_seconds: How many seconds before the latest GPU work a dump covers.
+        keep_bytes: The most memory that those records may take.
+        dump_signal: Dump on this signal: `signal.SIGUSR1`, `SIGUSR2` or a real-time signal.
         slow_factor: Dump when a scope takes this many times its usual time.
         hang_timeout: Report launched work that makes no progress for this many seconds.
-        max_dumps: With `max_dump_bytes`, what this watch keeps on disk.
+        max_dumps: How many dumps this watch keeps on disk. Routine ones are deleted first. The
+            newest dump, and the latest of a hang and of an exception, are never deleted.
+        max_dump_bytes: How many bytes its dumps may take together.
+        on_batch: A plain function, not an async one, that gets each batch as a `Trace` on a
+            background thread.
+        **monitor_options: `output`, `overwrite`, `max_memory` and `interval`, as for `Monitor`.
+
+    Example:
+        with cm.Watch(metrics_port=9464, dump_dir="dumps", hang_timeout=60) as watch:
+            for batch in loader:
+                with cm.scope("step"):
+                    train(batch)
+        print(watch.stats("scope"))
     """
 
     def __init__(
@@ -91,47 +108,69 @@ class Watch:
                 raise UsageError(f"{name} needs dump_dir, the folder for the dumps.")
         path = None if dump_dir is None else _writable_folder(dump_dir)
 
-        self._monitor = Monitor(kinds, on_batch=self._take, **monitor_options)
+        self._monitor = Monitor(kinds, on_batch=self._add_batch, **monitor_options)
         self._on_batch = on_batch
         self._statistics = Statistics(max_series)
         self._metrics_at = registry, metrics_host, metrics_port
         self._metrics_url: str | None = None
         self._recorder = FlightRecorder(
-            Ring(keep_seconds, int(keep_bytes)),
+            BatchRing(keep_seconds, int(keep_bytes)),
             DumpFolder(path, max_dumps, int(max_dump_bytes)) if path else None,
             SlowScopes(slow_factor, max_series) if slow_factor else None,
             quiet_seconds=keep_seconds,
         )
         self._keeps_ring = path is not None or hang_timeout is not None
-        self._patrol = Patrol(
+        self._watchdog = Watchdog(
             self._monitor, self._recorder, self._catch_up, dump_signal, hang_timeout
         )
-        self._guard = Guard()
+        self._failures = FailureReporter()
         self._batch_thread: int | None = None
         self._pid: int | None = None
         self._cleanup = ExitStack()
 
     def start(self) -> Self:
-        """Start recording, and all that was asked for."""
+        """Start recording, with the metrics and the flight recorder if they were asked for.
+
+        A watch that is started again goes on counting. One that is never stopped stops at exit.
+
+        Returns:
+            This watch.
+
+        Raises:
+            UnavailableError: There is no GPU driver, CUPTI is busy, or a package is missing.
+
+        Example:
+            watch = cm.Watch(metrics_port=9464).start()
+        """
         if self.active:
             raise UsageError("This watch is recording already. Stop it, or make another.")
         if self._pid is not None:
             self._require_own_process()
         with ExitStack() as cleanup:
-            metrics = publish(self._statistics, self._vitals, *self._metrics_at)
+            metrics = publish(self._statistics, self._status, *self._metrics_at)
             self._metrics_url = cleanup.enter_context(metrics)
             self._monitor.start()
             self._pid = os.getpid()
             self._cleanup = cleanup = cleanup.pop_all()
         cleanup.enter_context(calling_at_exit(self._stop_quietly))
         if self._keeps_ring:
-            cleanup.enter_context(self._patrol.running())
+            cleanup.enter_context(self._watchdog.running())
         return self
 
     def stop(self, timeout: float | None = 30.0, *, detach: bool = False) -> Trace:
-        """Stop as `Monitor.stop` does. The result has the health and info of the run, but no rows.
+        """Wait for the launched work, and stop. `stats`, `recent` and `dump` still work afterwards.
 
-        `stats`, `recent` and `dump` still work afterwards.
+        Args:
+            timeout: The seconds after which unfinished work is counted as incomplete. None waits
+                for as long as it takes.
+            detach: Also remove the small cost that CUPTI leaves on every launch. See
+                `Monitor.stop` for when that is safe.
+
+        Returns:
+            A trace with the health and info of the run, but no rows.
+
+        Example:
+            print(watch.stop().health)
         """
         if self._batch_thread == threading.get_ident():
             raise UsageError("on_batch cannot stop its own watch: stop it from another thread.")
@@ -148,7 +187,7 @@ class Watch:
         if error is None:
             self.stop()
             return
-        self._patrol.on_exception(error, fatal=True)
+        self._watchdog.on_exception(error, fatal=True)
         self._stop_quietly()
 
     @property
@@ -167,22 +206,42 @@ class Watch:
         return self._metrics_url if self.active else None
 
     def stats(self, by: str = "name", *, recent: bool = False) -> Table:
-        """Counts, times and quantiles by kernel `"name"`, `"scope"` or `"device"`.
+        """Counts, times and quantiles of the work that has finished.
 
-        They cover the whole run or, with `recent`, the last 30 to 60 seconds.
+        Args:
+            by: What a row stands for: a kernel's `"name"`, a `"scope"` or a `"device"`.
+            recent: Cover the last 30 to 60 seconds, and not the whole run.
+
+        Returns:
+            A record array. Kernels and scopes are in order of GPU time, largest first.
+
+        Example:
+            hottest = watch.stats("name", recent=True)[0]
+            print(hottest["name"], hottest["p99_ns"])
         """
         self._catch_up()
         return self._statistics.table(by, recent=recent).view(Table)
 
     def recent(self) -> Trace:
-        """What the flight recorder holds."""
+        """The records that the flight recorder holds. It needs `dump_dir` or `hang_timeout`.
+
+        Example:
+            print(watch.recent().summary(by="scope"))
+        """
         if not self._keeps_ring:
             raise UsageError("The flight recorder is off: pass dump_dir to Watch.")
         self._catch_up()
         return Trace(as_trace(self._recorder.batches()))
 
     def dump(self) -> Path:
-        """Save what the flight recorder holds under `dump_dir`, and return the path for `load`."""
+        """Save the records that the flight recorder holds as a trace in `dump_dir`.
+
+        Returns:
+            The trace's folder. Later dumps may delete it, to stay within `max_dumps`.
+
+        Example:
+            trace = cm.load(watch.dump())
+        """
         self._catch_up()
         return self._recorder.dump("request", "The program asked for this dump.")
 
@@ -190,13 +249,13 @@ class Watch:
         serving = f", metrics at {self.metrics_url}" if self.metrics_url else ""
         return f"<Watch: {'recording' if self.active else 'not recording'}{serving}>"
 
-    def _take(self, batch: Trace) -> None:
+    def _add_batch(self, batch: Trace) -> None:
         self._batch_thread = threading.get_ident()
         try:
-            with self._guard("Updating the statistics"):
+            with self._failures.catching("Updating the statistics"):
                 self._statistics.add(batch._tables)
             if self._keeps_ring:
-                with self._guard("Updating the flight recorder"):
+                with self._failures.catching("Updating the flight recorder"):
                     self._recorder.add(batch._tables)
             if self._on_batch is not None:
                 _checks.finished("on_batch", self._on_batch(batch))
@@ -204,6 +263,7 @@ class Watch:
             self._batch_thread = None
 
     def _catch_up(self) -> None:
+        """Have what has finished since the last batch delivered, unless called from `on_batch`."""
         if self._pid is None:
             raise UsageError("This watch has not been started: call start() first.")
         self._require_own_process()
@@ -214,19 +274,19 @@ class Watch:
         if self._pid != os.getpid():
             raise UsageError("This watch belongs to the parent process. Start one in the child.")
 
-    def _vitals(self) -> Vitals | None:
+    def _status(self) -> WatchStatus | None:
         if self._pid != os.getpid():
             return None
-        return Vitals(
+        return WatchStatus(
             memory={"records": self._monitor._memory_used(), "ring": self._recorder.nbytes},
-            stalled_seconds=self._patrol.stalled_for(),
-            hangs=self._patrol.hangs,
+            stalled_seconds=self._watchdog.stalled_for(),
+            hangs=self._watchdog.hangs,
             dumps=self._recorder.dumps,
         )
 
     def _stop_quietly(self) -> None:
         if self._pid == os.getpid():
-            with self._guard("Stopping"):
+            with self._failures.catching("Stopping"):
                 self.stop(_EXIT_TIMEOUT)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import signal
@@ -10,18 +11,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from cuda_monitor import recording
 from cuda_monitor.live._signals import Listener
-from cuda_monitor.live.failures import Guard
+from cuda_monitor.live.failures import FailureReporter
 from cuda_monitor.live.flight.hang import hang_headline, hang_report, python_stacks
 from cuda_monitor.live.flight.recorder import FlightRecorder
 from cuda_monitor.live.hooks import ExceptionHooks, calling_at_exit
 
 if TYPE_CHECKING:
     from cuda_monitor.recording.monitor import Monitor
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 _STALL_POLL_SECONDS = 1.0
@@ -30,10 +33,10 @@ _CATCH_UP_SECONDS = 5.0
 """How long a dump waits for the latest records, which a blocked `on_batch` would hold for ever."""
 
 
-class Patrol:
-    """Reports and dumps from a thread of its own, which does not wait when the program does.
+class Watchdog:
+    """Writes reports and dumps from a thread of its own, so that a stuck program still gets them.
 
-    `catch_up` brings the recorder up to date.
+    `catch_up` has the monitor deliver its latest records to the flight recorder.
     """
 
     def __init__(
@@ -55,13 +58,14 @@ class Patrol:
         self._hang_timeout = hang_timeout
         self._hanging = False
         self._stall_poll = min(_STALL_POLL_SECONDS, (hang_timeout or math.inf) / 4)
-        self._stall = -math.inf, 0.0
+        self._stall_polled_at = -math.inf
+        self._stalled_seconds = 0.0
         self._pid: int | None = None
-        self._guard = Guard()
+        self._failures = FailureReporter()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Patrol during the block, and write any dump that is still owed at its end."""
+        """Look for trouble during the block, and write any dump that is still owed at its end."""
         self._pid = os.getpid()
         stopped = threading.Event()
         thread = threading.Thread(
@@ -83,9 +87,10 @@ class Patrol:
     def stalled_for(self) -> float:
         """For how many seconds launched work had made no progress, when last looked at."""
         now = time.monotonic()
-        if now - self._stall[0] >= self._stall_poll:
-            self._stall = now, self._monitor._stalled_for()
-        return self._stall[1]
+        if now - self._stall_polled_at >= self._stall_poll:
+            self._stalled_seconds = self._monitor._stalled_for()
+            self._stall_polled_at = now
+        return self._stalled_seconds
 
     def on_exception(self, error: BaseException | None, fatal: bool) -> None:
         """Dump for an exception that ends the program or, if not `fatal`, a thread."""
@@ -93,22 +98,23 @@ class Patrol:
         if not (wanted and isinstance(error, Exception)):
             return
         places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        if fatal or self._recorder.is_news((type(error), *places[-1:])):
-            with self._guard("A dump on an exception"):
+        raised_at = places[-1] if places else None
+        if fatal or self._recorder.deserves_dump(cause=(type(error), raised_at)):
+            with self._failures.catching("A dump on an exception"):
                 details = "".join(traceback.format_exception(error)).rstrip()
                 self._dump("exception", f"The program raised {type(error).__name__}.", details)
 
     def _run(self, stopped: threading.Event) -> None:
         while not stopped.wait(_TICK_SECONDS):
-            with self._guard("Reporting a hang"):
+            with self._failures.catching("Reporting a hang"):
                 self._check_hang()
             self._check_dumps(last=False)
 
     def _check_dumps(self, *, last: bool) -> None:
-        with self._guard("A dump on a signal"):
+        with self._failures.catching("A dump on a signal"):
             self._check_signal()
         if slow := self._recorder.take_slow_scope(settled=not last):
-            with self._guard("A dump of a slow scope"):
+            with self._failures.catching("A dump of a slow scope"):
                 self._dump("slow", str(slow))
 
     def _check_signal(self) -> None:
@@ -132,20 +138,20 @@ class Patrol:
             return
         self.hangs += 1
         earlier = set(self._recorder.batches())
-        with self._guard("Fetching the unfinished records"):
+        with self._failures.catching("Fetching the unfinished records"):
             self._monitor._force_flush()
             self._catch_up()
         batches = self._recorder.batches()
         flushed = [batch for batch in batches if batch not in earlier]
         report = hang_headline(seconds)
-        with self._guard("Describing a hang"):
+        with self._failures.catching("Describing a hang"):
             report = hang_report(seconds, batches, flushed, recording.open_scopes())
         _say(report)
         if self._recorder.can_dump:
             _say(f"Saved the last records as {self._recorder.dump('hang', report)}")
 
     def _dump(self, reason: str, headline: str, *details: str) -> None:
-        with self._guard("Fetching the latest records"):
+        with self._failures.catching("Fetching the latest records"):
             self._catch_up()
         path = self._recorder.dump(reason, "\n".join([headline, *details]))
         _say(f"{headline} Saved the last records as {path}")
@@ -156,7 +162,7 @@ class Patrol:
             return
 
         def deliver() -> None:
-            with self._guard("Fetching the latest records"):
+            with self._failures.catching("Fetching the latest records"):
                 self._deliver()
 
         if self._blocked is None or not self._blocked.is_alive():
@@ -170,6 +176,8 @@ class Patrol:
 
 
 def _say(text: str) -> None:
-    with suppress(AttributeError, OSError, ValueError):
+    try:
         sys.stderr.write(f"cuda_monitor: {text}\n")
         sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):
+        logger.debug("This could not be written to stderr: %s", text, exc_info=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.live.flight.ring import Ring, as_trace
+from cuda_monitor.live.flight.ring import BatchRing, as_trace
 from tests.live.fakes import SECOND, kernels, second, steps, wait_for
 from tests.synthetic import MS
 
@@ -27,14 +27,14 @@ def kernel_names(path):
 
 
 def test_the_ring_keeps_the_last_seconds():
-    ring = Ring(2.5, 1 << 20)
+    ring = BatchRing(2.5, 1 << 20)
     for index, name in enumerate("abcdef"):
         ring.add(kernels(name, index))
     assert held(ring) == ["c", "d", "e", "f"]
 
 
 def test_a_long_silence_does_not_empty_the_ring():
-    ring = Ring(2, 1 << 20)
+    ring = BatchRing(2, 1 << 20)
     ring.add(kernels("a"))
     for index in range(1, 1000):
         ring.add(second(index).tables())
@@ -43,7 +43,7 @@ def test_a_long_silence_does_not_empty_the_ring():
 
 
 def test_records_that_a_long_hang_held_back_do_not_age_the_ring():
-    ring = Ring(30, 1 << 20)
+    ring = BatchRing(30, 1 << 20)
     ring.add(kernels("a"))
     flushed = second(61)
     flushed.kernel("held back", SECOND + 1, SECOND + 2)
@@ -53,7 +53,7 @@ def test_records_that_a_long_hang_held_back_do_not_age_the_ring():
 
 @pytest.mark.parametrize("scopes", [100, 10_000])
 def test_a_busy_host_does_not_push_out_the_last_gpu_work(scopes):
-    ring, polling = Ring(30, 100_000), steps([10] * scopes)
+    ring, polling = BatchRing(30, 100_000), steps([10] * scopes)
     ring.add(kernels("a"))
     for _ in range(100):
         ring.add(polling)
@@ -64,7 +64,7 @@ def test_a_busy_host_does_not_push_out_the_last_gpu_work(scopes):
 
 
 def test_the_ring_keeps_within_its_bytes():
-    ring = Ring(1000, 50_000)
+    ring = BatchRing(1000, 50_000)
     for index in range(30):
         ring.add(kernels([str(index)] * 100, index))
         assert ring.nbytes <= 50_000
@@ -73,7 +73,7 @@ def test_the_ring_keeps_within_its_bytes():
 
 
 def test_a_batch_larger_than_the_ring_keeps_its_end_and_says_so():
-    ring = Ring(30, 20_000)
+    ring = BatchRing(30, 20_000)
     ring.add(kernels("a" * 999 + "z"))
     assert 0 < ring.nbytes <= 20_000
     assert held(ring)[-1] == "z"

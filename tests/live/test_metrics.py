@@ -62,6 +62,15 @@ def test_it_joins_and_leaves_the_applications_registry(start_watch, tmp_path):
     assert registry.get_sample_value("app_queue") == 3
 
 
+def test_its_failure_leaves_the_applications_metrics(start_watch, monkeypatch):
+    registry = CollectorRegistry()
+    watch, _ = start_watch(registry=registry)
+    Gauge("app_queue", "Theirs.", registry=registry).set(3)
+    monkeypatch.setattr(watch._statistics, "snapshot", lambda: 1 / 0)
+    with pytest.warns(cm.MonitorWarning, match="Collecting metrics failed"):
+        assert registry.get_sample_value("app_queue") == 3
+
+
 def test_it_serves_on_loopback_and_frees_the_port(start_watch):
     watch, _ = start_watch(metrics_port=0)
     address = urllib.parse.urlsplit(watch.metrics_url)

@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import signal
 import threading
 from functools import partial
@@ -79,6 +80,11 @@ def test_on_batch_may_hand_the_batch_to_an_event_loop(start_watch):
     assert len(asyncio.run(main()).kernels) == 2
 
 
+def test_the_docstring_describes_every_argument():
+    for name in inspect.signature(cm.Watch).parameters:
+        assert f"{name}: " in cm.Watch.__doc__
+
+
 def test_calls_in_the_wrong_order_say_what_to_do(start_watch):
     with pytest.raises(cm.Error, match="call start"):
         cm.Watch().stats()
@@ -106,12 +112,14 @@ def test_on_batch_gets_each_batch_and_may_dump(start_watch, tmp_path):
     assert len(cm.load(paths[0]).kernels) == 1
 
 
-def test_a_failing_step_warns_once_and_stops_no_other(start_watch, tmp_path, monkeypatch):
+def test_a_failing_step_warns_once_and_stops_no_other(start_watch, tmp_path, monkeypatch, caplog):
+    caplog.set_level("DEBUG", "cuda_monitor")
     watch, monitor = start_watch(dump_dir=tmp_path)
     monkeypatch.setattr(watch._statistics, "add", lambda batch: 1 / 0)
     with pytest.warns(cm.MonitorWarning, match="ZeroDivisionError") as caught:
         monitor.feed(kernels("a"), kernels("b", 1))
     assert len(caught) == 1
+    assert caplog.messages.count("Updating the statistics failed.") == 2
     assert len(watch.recent().kernels) == 2
 
 

@@ -34,7 +34,11 @@ def hang_report(
     flushed: Sequence[Tables],
     open_scopes: Iterable[tuple[int, str, int]],
 ) -> str:
-    """Say what is unfinished in `flushed`, those of the `batches` that a forced flush gave."""
+    """Name the unfinished work, and give each thread's stack.
+
+    `batches` are all that the flight recorder holds. `flushed` are those that this hang's forced
+    flush gave: unfinished work in the others belongs to earlier hangs.
+    """
     whole = as_trace(list(batches))
     lines = [
         hang_headline(seconds, whole.info.rank),
@@ -74,11 +78,12 @@ def _age(start: int) -> str:
 
 def _unfinished_work(whole: Tables, flushed: Sequence[Tables]) -> Iterator[str]:
     tables = {name: _flushed_rows(whole, flushed, name) for name in schema.GPU_TABLES}
-    owners = np.repeat(list(tables), [len(rows) for rows in tables.values()])
+    table_names = np.repeat(list(tables), [len(rows) for rows in tables.values()])
     work = np.concatenate([_places(rows) for rows in tables.values()])
     if not len(work):
         yield "CUPTI named no unfinished work: a stream may be waiting for an event or the host."
         return
+    # Correlation ids rise with each launch, so this puts each stream's work in its queue's order.
     order = np.argsort(work, order=list(_WORK.names or ()))
     _, firsts = np.unique(work[order][["device_id", "stream_id"]], return_index=True)
     streams = np.split(order, firsts[1:])
@@ -86,7 +91,7 @@ def _unfinished_work(whole: Tables, flushed: Sequence[Tables]) -> Iterator[str]:
         device, stream, *_ = work[queue[0]]
         yield f"Unfinished on device {device}, stream {stream}, oldest first:"
         for index in queue[:_ROWS_SHOWN]:
-            table, row = owners[index], work["row"][index]
+            table, row = table_names[index], work["row"][index]
             yield "  " + _describe(whole, table, tables[table][row : row + 1])
         if len(queue) > _ROWS_SHOWN:
             yield f"  and {len(queue) - _ROWS_SHOWN:,} more"
@@ -102,6 +107,7 @@ def _flushed_rows(whole: Tables, flushed: Sequence[Tables], table: str) -> Rows:
 
 
 def _places(rows: Rows) -> Rows:
+    """Where each row was queued, and its position in `rows`. A column that it lacks reads 0."""
     places = np.zeros(len(rows), _WORK)
     for name in set(_WORK.names or ()) & set(rows.dtype.names or ()):
         places[name] = rows[name]

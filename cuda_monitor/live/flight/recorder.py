@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor.live.flight.dumps import DumpFolder
-from cuda_monitor.live.flight.ring import Ring, as_trace
+from cuda_monitor.live.flight.ring import BatchRing, as_trace
 from cuda_monitor.live.flight.slow import SlowScope, SlowScopes
 from cuda_monitor.tables import Tables
 
@@ -28,7 +28,7 @@ class FlightRecorder:
 
     def __init__(
         self,
-        ring: Ring,
+        ring: BatchRing,
         folder: DumpFolder | None,
         slow_scopes: SlowScopes | None,
         quiet_seconds: float,
@@ -37,7 +37,7 @@ class FlightRecorder:
         self._folder = folder
         self._slow_scopes = slow_scopes
         self._quiet_seconds = quiet_seconds
-        self._recent_dumps: dict[Hashable, _RecentDump] = {}
+        self._recent_dumps: dict[object, _RecentDump] = {}
         self._slow: SlowScope | None = None
         self._slow_settles_at = 0.0
         # Two locks, so that batches keep coming while a dump is written.
@@ -64,7 +64,7 @@ class FlightRecorder:
         with self._lock:
             self._ring.add(batch)
             slow = self._slow_scopes.check(batch) if self._slow_scopes else None
-            if slow and self.is_news("slow", slow.excess_ns):
+            if slow and self.deserves_dump("slow", slow.excess_ns):
                 if self._slow is None:
                     self._slow_settles_at = time.monotonic() + SETTLE_SECONDS
                 # Of two that share a dump, the report names the worse.
@@ -76,7 +76,7 @@ class FlightRecorder:
         with self._lock:
             return self._ring.batches()
 
-    def is_news(self, cause: Hashable, severity: int = 0) -> bool:
+    def deserves_dump(self, cause: object, severity: int = 0) -> bool:
         """Whether a fault that can recur deserves a dump now.
 
         If so, the next with that cause has to wait, unless it is over twice as severe.

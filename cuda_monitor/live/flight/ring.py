@@ -20,7 +20,7 @@ class _KeptBatch(NamedTuple):
     nbytes: int
 
 
-class Ring:
+class BatchRing:
     """Keeps the `seconds` before the latest GPU work, in at most `max_bytes`.
 
     What led up to a hang must outlast the hang. So batches with no GPU work neither age the others
@@ -65,12 +65,15 @@ class Ring:
                 self._drop_oldest_since_work()
 
     def batches(self) -> list[Tables]:
-        """What is kept, oldest first. The latest batch has the open scopes, so it always is."""
+        """The batches, oldest first. The latest is there even if empty: it has the open scopes."""
         kept = [entry.tables for entry in (*self._until_work, *self._since_work)]
         return kept if kept and kept[-1] is self._latest else [*kept, self._latest]
 
     def _drop_batches_before(self, time: int) -> None:
-        while len(self._until_work) > 1 and (self._until_work[0].tables.info.end or time) < time:
+        while len(self._until_work) > 1:
+            end = self._until_work[0].tables.info.end
+            if end is None or end >= time:
+                return
             self.nbytes -= self._until_work.popleft().nbytes
 
     def _drop_oldest_since_work(self) -> None:

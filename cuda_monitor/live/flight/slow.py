@@ -16,13 +16,13 @@ from cuda_monitor.live.stats.tally import Tally
 from cuda_monitor.tables import Strings, Tables
 
 WARM_UP = 20
-"""A scope's first runs only make history: they compile, tune and allocate."""
+"""This many first runs of a scope are never called slow: they compile, tune and allocate."""
 MIN_EXCESS_NS = 10_000_000
 """A smaller delay can come from the scheduler or the garbage collector."""
 _USUAL = 0.9
 """The quantile that stands for the usual time. A scope that is often slow is then never slow."""
 _HISTORY = 4096
-"""Beyond this many runs the history fades, so that a lasting change becomes the usual."""
+"""Beyond this many runs the counts are halved, so that a lasting change becomes the usual."""
 
 
 class SlowScope(NamedTuple):
@@ -49,8 +49,8 @@ class SlowScopes:
     """Compares each scope's time on the host, and that of its kernels, with its history."""
 
     def __init__(self, factor: float, max_series: int) -> None:
-        self._host = _History("on the host", factor, max_series)
-        self._gpu = _History("on the GPU", factor, max_series)
+        self._host = _DurationHistory("on the host", factor, max_series)
+        self._gpu = _DurationHistory("on the GPU", factor, max_series)
 
     def check(self, batch: Tables) -> SlowScope | None:
         """Add a batch to the history, and return the run that lost the most time, if any."""
@@ -66,6 +66,7 @@ def _kernel_times(batch: Tables) -> tuple[Column, Column]:
     """For each run of a scope, oldest first: its name's id, and the time of its kernels."""
     kernels = executions(batch, (), "Timing scopes").rows
     stacks = launch_stacks(batch, kernels)
+    # A kernel outside all scopes has a top of -1. Those are summed in place 0, which is cut off.
     direct = sums(stacks.top + 1, kernels["end"] - kernels["start"], len(stacks.parent) + 1)[1:]
     launching = np.flatnonzero(direct)
     inner, frames = replace(stacks, top=launching.astype(np.int32)).members()
@@ -75,7 +76,9 @@ def _kernel_times(batch: Tables) -> tuple[Column, Column]:
     return stacks.name_id[frames[firsts]], sums(runs, direct[launching[inner]], len(firsts))
 
 
-class _History:
+class _DurationHistory:
+    """How long the runs of each scope have taken, on the host or on the GPU."""
+
     def __init__(self, where: str, factor: float, max_series: int) -> None:
         self._where = where
         self._factor = factor
@@ -85,18 +88,19 @@ class _History:
     def check(self, names: Column, durations: Column, strings: Strings) -> SlowScope | None:
         if not len(names):
             return None
-        weights = np.bincount(names, durations + 1)
+        weights = np.bincount(names, durations + 1)  # A run of no length has weight too.
         rows = self._series.assign(strings, weights, [self._tally])[names]
         counts = self._tally.sums["count"]
         self._tally.fade(np.flatnonzero(counts > _HISTORY))
-        unripe = WARM_UP - counts
+        warm_up_left = WARM_UP - counts
         self._tally.add(rows, durations)
 
         suspects = np.flatnonzero((durations > MIN_EXCESS_NS) & (rows != OTHER))
         distinct, which = np.unique(rows[suspects], return_inverse=True)
         durations = durations.copy()
-        for row in distinct[unripe[distinct] > 0]:
-            durations[np.flatnonzero(rows == row)[: unripe[row]]] = 0
+        for row in distinct[warm_up_left[distinct] > 0]:
+            warm_up_runs = np.flatnonzero(rows == row)[: warm_up_left[row]]
+            durations[warm_up_runs] = 0
         usual = self._tally.quantiles(distinct, [_USUAL])[which, 0]
         excess = durations[suspects] - usual
         slow = (durations[suspects] > self._factor * usual) & (excess > MIN_EXCESS_NS)

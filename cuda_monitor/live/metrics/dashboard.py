@@ -93,6 +93,7 @@ def dashboard(title: str, now: Scrape, before: Scrape, width: int, height: int) 
         line.no_wrap, line.overflow = True, "ellipsis"
     kernels = _rows(now, before, "kernel", "kernel_duration_seconds_sum")
     scopes = _rows(now, before, "scope", "scope_kernel_seconds_total")
+    # A table has a blank line and a header. Scopes get a third of the rest, or all that is free.
     room = max(height - len(head) - (4 if scopes else 2), 2)
     scopes = scopes[: max(room // 3, room - len(kernels), 1)]
     kernels = kernels[: room - len(scopes)]
@@ -117,11 +118,13 @@ def _warnings(now: Scrape) -> list[Text]:
 def _devices(now: Scrape, before: Scrape, width: int) -> list[Text]:
     launches = now.rates("device_kernel_duration_seconds_count", before)
     copied = now.rates("device_copied_bytes_total", before)
+    bar_width = 20 if width >= 80 else 0
     lines = []
     for device, busy in sorted(now.rates("device_busy_seconds_total", before).items()):
-        busy, bar = min(busy, 1), 20 if width >= 80 else 0
+        busy = min(busy, 1)
+        bar = ("█" * round(busy * bar_width)).ljust(bar_width, "░")
         parts = [
-            f"GPU {printable(device)} {busy:4.0%} busy {'█' * round(busy * bar):░<{bar}}".rstrip(),
+            f"GPU {printable(device)} {busy:4.0%} busy {bar}".rstrip(),
             f"{launches.get(device, 0):,.0f} kernels/s",
             f"{size(copied.get(device, 0))}/s copied",
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,8 +17,12 @@ from cuda_monitor.live.stats.statistics import Statistics
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
+logger = logging.getLogger(__name__)
 
-class Vitals(NamedTuple):
+_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+
+
+class WatchStatus(NamedTuple):
     """The state of the monitor itself."""
 
     memory: Mapping[str, int]
@@ -29,7 +34,7 @@ class Vitals(NamedTuple):
 @contextmanager
 def publish(
     statistics: Statistics,
-    vitals: Callable[[], Vitals | None],
+    status: Callable[[], WatchStatus | None],
     registry: CollectorRegistry | None,
     host: str,
     port: int | None,
@@ -39,19 +44,23 @@ def publish(
     The places are `registry`, `port`, and the folder in which the processes of a program share
     their metrics, if the environment names one.
     """
-    folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR", os.environ.get("prometheus_multiproc_dir"))  # noqa: SIM112
-    if registry is None and port is None and not (folder and find_spec("prometheus_client")):
+    # The client still honours the variable's older, lower-case name.
+    folder = os.environ.get(_FOLDER_VARIABLE, os.environ.get(_FOLDER_VARIABLE.lower()))
+    if folder and not find_spec("prometheus_client"):
+        logger.debug("%s is set, but prometheus-client is not installed.", _FOLDER_VARIABLE)
+        folder = None
+    if registry is None and port is None and not folder:
         yield None
         return
     client = import_optional("prometheus_client", "prometheus-client", "Offering metrics")
-    from cuda_monitor.live.metrics.families import WatchCollector
+    from cuda_monitor.live.metrics.families import WatchMetrics
     from cuda_monitor.live.metrics.server import serving
 
     if registry is None:
         registry = client.CollectorRegistry()
     elif not isinstance(registry, client.CollectorRegistry):
         raise UsageError(f"registry must be a prometheus_client registry, not {registry!r}.")
-    collector = WatchCollector(statistics, vitals, registry if folder else None)
+    collector = WatchMetrics(statistics, status, registry if folder else None)
     try:
         registry.register(collector)
     except ValueError as error:

@@ -10,10 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import CollectorRegistry
 
-from cuda_monitor.live.stats.statistics import QUANTILES, Snapshot, Statistics
+from cuda_monitor.live.failures import FailureReporter
+from cuda_monitor.live.stats.statistics import QUANTILES, Statistics, StatisticsSnapshot
 
 if TYPE_CHECKING:
-    from cuda_monitor.live.metrics.endpoint import Vitals
+    from cuda_monitor.live.metrics.endpoint import WatchStatus
 
 PREFIX = "cuda_monitor_"
 _LONGEST_LABEL = 512
@@ -29,8 +30,8 @@ _READINGS = {
 """For each reading: its metric's name, the factor to that unit, and its help."""
 
 
-class WatchCollector:
-    """Collects one watch's metrics. `vitals` gives None while the watch is not this process's.
+class WatchMetrics:
+    """Collects one watch's metrics. `status` gives None while the watch is not this process's.
 
     If the metrics also go to the multiprocess folder, `registry` is the one that this joins.
     """
@@ -38,12 +39,13 @@ class WatchCollector:
     def __init__(
         self,
         statistics: Statistics,
-        vitals: Callable[[], Vitals | None],
+        status: Callable[[], WatchStatus | None],
         registry: CollectorRegistry | None,
     ) -> None:
         self._statistics = statistics
-        self._vitals = vitals
+        self._status = status
         self._registry = registry
+        self._failures = FailureReporter()
 
     def describe(self) -> list[Metric]:
         """A name by which a registry refuses a second watch, whose series would clash.
@@ -58,18 +60,20 @@ class WatchCollector:
         neighbours = list(getattr(self._registry, "_collector_to_names", ()))
         if any(isinstance(neighbour, MultiProcessCollector) for neighbour in neighbours):
             return []
-        return self.families()
+        with self._failures.catching("Collecting metrics"):  # The program's own must be served.
+            return self.families()
+        return []
 
     def families(self) -> list[Metric]:
         """The metrics as of the latest batch."""
-        vitals = self._vitals()
-        if vitals is None:
+        status = self._status()
+        if status is None:
             return []
         snapshot = self._statistics.snapshot()
-        return [*_kernels_and_scopes(snapshot), *_devices(snapshot), *_own(snapshot, vitals)]
+        return [*_kernels_and_scopes(snapshot), *_devices(snapshot), *_own(snapshot, status)]
 
 
-def _kernels_and_scopes(snapshot: Snapshot) -> Iterator[Metric]:
+def _kernels_and_scopes(snapshot: StatisticsSnapshot) -> Iterator[Metric]:
     names = [_label(name) for name in snapshot.whole["name"]["name"]]
     yield _summary("kernel", "GPU time of kernels.", "kernel", names, snapshot, "name")
     scopes = snapshot.whole["scope"]
@@ -90,7 +94,7 @@ def _kernels_and_scopes(snapshot: Snapshot) -> Iterator[Metric]:
     )
 
 
-def _devices(snapshot: Snapshot) -> Iterator[Metric]:
+def _devices(snapshot: StatisticsSnapshot) -> Iterator[Metric]:
     whole, recent = snapshot.whole["device"], snapshot.recent["device"]
     devices = [str(device) for device in whole["device_id"]]
     yield _summary("device_kernel", "GPU time of kernels.", "device", devices, snapshot, "device")
@@ -118,15 +122,15 @@ def _devices(snapshot: Snapshot) -> Iterator[Metric]:
             yield _metric(f"device_{name}", text, ["device"], values)
 
 
-def _own(snapshot: Snapshot, vitals: Vitals) -> Iterator[Metric]:
+def _own(snapshot: StatisticsSnapshot, status: WatchStatus) -> Iterator[Metric]:
     lost = [(why, getattr(snapshot.health, why)) for why in ("dropped", "incomplete", "unknown")]
     recorded = [(snapshot.recorded_ns / 1e9,)]
     yield _metric("recorded_seconds_total", "Wall time that the counters cover.", [], recorded)
     yield _metric("lost_records_total", "Records that no statistic has.", ["reason"], lost)
-    yield _metric("memory_bytes", "Host memory held by records.", ["part"], vitals.memory.items())
-    yield _metric("dumps_total", "Flight recorder dumps.", ["reason"], vitals.dumps.items())
-    yield _metric("hangs_total", "Hang reports.", [], [(vitals.hangs,)])
-    stalled = [(vitals.stalled_seconds,)]
+    yield _metric("memory_bytes", "Host memory held by records.", ["part"], status.memory.items())
+    yield _metric("dumps_total", "Flight recorder dumps.", ["reason"], status.dumps.items())
+    yield _metric("hangs_total", "Hang reports.", [], [(status.hangs,)])
+    stalled = [(status.stalled_seconds,)]
     yield _metric("stalled_seconds", "Time since launched work last made progress.", [], stalled)
 
 
@@ -140,7 +144,7 @@ def _metric(name: str, text: str, labels: list[str], samples: Iterable[Sequence[
 
 
 def _summary(
-    subject: str, text: str, label: str, values: list[str], snapshot: Snapshot, by: str
+    subject: str, text: str, label: str, values: list[str], snapshot: StatisticsSnapshot, by: str
 ) -> Metric:
     name = f"{PREFIX}{subject}_duration_seconds"
     family = Metric(name, f"{text} The quantiles are of the last 30 to 60 seconds.", "summary")

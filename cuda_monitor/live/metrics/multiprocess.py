@@ -29,7 +29,7 @@ from prometheus_client.mmap_dict import MmapedDict, mmap_key
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from cuda_monitor._errors import UnavailableError
-from cuda_monitor.live.failures import Guard
+from cuda_monitor.live.failures import FailureReporter
 
 _WRITE_SECONDS = 1.0
 _STEM = "cuda-monitor-"
@@ -62,12 +62,12 @@ def writing_files(
     folder: Path, collect: Callable[[], Iterable[Metric]], max_series: int
 ) -> Iterator[None]:
     """Keep what `collect` gives in the folder during the block, and its totals afterwards."""
-    guard, stopped = Guard(), threading.Event()
+    failures, stopped = FailureReporter(), threading.Event()
     step = f"Writing metrics to {folder} (PROMETHEUS_MULTIPROC_DIR)"
     writer = _FolderWriter(folder, _samples(collect()), max_series)
 
     def write() -> None:
-        with guard(step):
+        with failures.catching(step):
             writer.write(_samples(collect()))
 
     def keep_writing() -> None:
@@ -83,7 +83,7 @@ def writing_files(
         stopped.set()
         thread.join()
         write()
-        with guard(step):
+        with failures.catching(step):
             writer.close()
 
 

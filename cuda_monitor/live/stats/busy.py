@@ -8,6 +8,7 @@ from cuda_monitor.analysis.columns import Column
 from cuda_monitor.analysis.intervals import Intervals
 
 _KEPT = 1 << 18
+"""How many separate busy intervals are remembered, so that late records are not counted twice."""
 
 
 class BusyTime:

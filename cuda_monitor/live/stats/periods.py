@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cuda_monitor.live.stats.tally import Tally
 
 
-class Window:
+class PeriodTallies:
     """Three tallies: the current period, the one before it, and all before that."""
 
     def __init__(self, rows: int, sums: Sequence[str] = ()) -> None:

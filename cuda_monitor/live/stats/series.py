@@ -17,9 +17,9 @@ OTHER = 0
 class SeriesNames:
     """Gives rows to at most `limit` names.
 
-    Once all rows are taken, a name gets the lightest one only if it weighs, in one batch, over
-    twice all that the row has had. So warm-up kernels give way to those that matter, while the bar
-    keeps rising, and a metrics server does not see an endless stream of new series.
+    A name's weight is its time. Once all rows are taken, a new name replaces the lightest only if
+    its weight in one batch is over twice that row's total. So warm-up kernels give way to those
+    that matter, but replacements get ever rarer, and a metrics server sees few new series.
     """
 
     def __init__(self, limit: int) -> None:

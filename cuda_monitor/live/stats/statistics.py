@@ -15,7 +15,7 @@ from cuda_monitor.analysis.attribution import can_attribute, scope_members
 from cuda_monitor.analysis.columns import Column, column, has, labels, largest_first, rows_of, texts
 from cuda_monitor.analysis.work import executions, timed
 from cuda_monitor.live.stats.busy import BusyTime
-from cuda_monitor.live.stats.periods import Window
+from cuda_monitor.live.stats.periods import PeriodTallies
 from cuda_monitor.live.stats.series import SeriesNames
 from cuda_monitor.tables import Health, Rows, Tables, schema
 
@@ -25,7 +25,7 @@ QUANTILES = {"p50_ns": 0.5, "p90_ns": 0.9, "p99_ns": 0.99}
 GROUPINGS = ("name", "scope", "device")
 
 
-class Snapshot(NamedTuple):
+class StatisticsSnapshot(NamedTuple):
     """The statistics after one batch. A grouping's two tables have the same rows, in one order."""
 
     whole: dict[str, Rows]
@@ -45,9 +45,11 @@ class Statistics:
         self.max_series = max_series
         self._lock = threading.RLock()
         self._kernel_names, self._scope_names = SeriesNames(max_series), SeriesNames(max_series)
-        self._kernels = Window(max_series + 1)
-        self._scopes = Window(max_series + 1, ("kernel_count", "kernel_ns"))
-        self._devices: dict[int, Window] = defaultdict(lambda: Window(1, ("busy_ns", "copy_bytes")))
+        self._kernels = PeriodTallies(max_series + 1)
+        self._scopes = PeriodTallies(max_series + 1, ("kernel_count", "kernel_ns"))
+        self._devices: dict[int, PeriodTallies] = defaultdict(
+            lambda: PeriodTallies(1, ("busy_ns", "copy_bytes"))
+        )
         self._busy: dict[int, BusyTime] = defaultdict(BusyTime)
         self._copied: Counter[tuple[int, str]] = Counter()
         self._readings: dict[tuple[int, str], float] = {}
@@ -84,26 +86,27 @@ class Statistics:
         rows = rows[(rows["count"] > 0) | (column(rows, "kernel_count", np.int64) > 0)]
         return largest_first(rows, rows["kernel_ns" if by == "scope" else "total_ns"])
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> StatisticsSnapshot:
         """Everything, as of the same batch."""
         with self._lock:
             whole, recent = ({by: self._table(by, r) for by in GROUPINGS} for r in (False, True))
             copied, readings = dict(self._copied), dict(self._readings)
-            return Snapshot(whole, recent, self._recorded_ns, copied, readings, self._health)
+            return StatisticsSnapshot(
+                whole, recent, self._recorded_ns, copied, readings, self._health
+            )
 
     def _advance(self, batch: Tables) -> None:
         if self._recorded_ns - self._period_starts[1] >= PERIOD_NS:
             self._period_starts = self._period_starts[1], self._recorded_ns
-            for window in (self._kernels, self._scopes, *self._devices.values()):
-                window.turn()
+            for periods in (self._kernels, self._scopes, *self._devices.values()):
+                periods.turn()
         if batch.info.start is not None and batch.info.end is not None:
             self._recorded_ns += max(batch.info.end - batch.info.start, 0)
 
     def _add_kernels(self, kernels: Rows, names: Sequence[str], durations: Column) -> None:
         ids = column(kernels, "name_id", np.intp)
-        rows = self._kernel_names.assign(
-            names, np.bincount(ids, durations + 1), self._kernels.parts
-        )
+        weights = np.bincount(ids, durations + 1)  # A kernel of no length has weight too.
+        rows = self._kernel_names.assign(names, weights, self._kernels.parts)
         self._kernels.current.add(rows[ids], durations)
 
     def _add_scopes(self, batch: Tables, kernels: Rows, durations: Column) -> None:
@@ -140,16 +143,16 @@ class Statistics:
     def _table(self, by: str, recent: bool) -> Rows:
         if by == "device":
             return self._device_table(recent)
-        series, window = {
+        series, periods = {
             "name": (self._kernel_names, self._kernels),
             "scope": (self._scope_names, self._scopes),
         }[by]
-        return rows_of(name=texts(series.names), **_describe(window, len(series.names), recent))
+        return rows_of(name=texts(series.names), **_describe(periods, len(series.names), recent))
 
     def _device_table(self, recent: bool) -> Rows:
         devices = sorted(self._devices)
         parts = [_describe(self._devices[device], 1, recent) for device in devices]
-        parts = parts or [_describe(Window(0, ("busy_ns", "copy_bytes")), 0, recent)]
+        parts = parts or [_describe(PeriodTallies(0, ("busy_ns", "copy_bytes")), 0, recent)]
         stats = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         span = self._recorded_ns - (self._period_starts[0] if recent else 0)
         # A long kernel counts all at once when it ends, and can overfill a recent period.
@@ -157,9 +160,9 @@ class Statistics:
         return rows_of(device_id=np.array(devices, np.uint32), **stats, busy_fraction=fraction)
 
 
-def _describe(window: Window, count: int, recent: bool) -> dict[str, Column]:
-    """The statistics of a window's first rows."""
-    tally = window.merged(recent=recent)
+def _describe(periods: PeriodTallies, count: int, recent: bool) -> dict[str, Column]:
+    """The statistics of the first rows."""
+    tally = periods.merged(recent=recent)
     sums = {name: values[:count] for name, values in tally.sums.items()}
     runs, total = sums.pop("count"), sums.pop("total_ns")
     quantiles = tally.quantiles(np.arange(count), list(QUANTILES.values()))
