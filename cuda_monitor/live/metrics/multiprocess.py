@@ -18,6 +18,7 @@ import inspect
 import itertools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -32,6 +33,8 @@ from cuda_monitor._errors import UnavailableError
 from cuda_monitor.live.failures import FailureReporter
 
 _WRITE_SECONDS = 1.0
+_CPU_SHARE = 0.02
+"""With many series, writes are spaced out so that they take no more than this share of a core."""
 _STEM = "cuda-monitor-"
 _FILE_PREFIXES = {"counter": "counter", "summary": "summary", "gauge": "gauge_livesum"}
 """For each type of metric, the start of a file's name, from which the collector reads the type."""
@@ -71,8 +74,11 @@ def writing_files(
             writer.write(_samples(collect()))
 
     def keep_writing() -> None:
-        while not stopped.wait(_WRITE_SECONDS):
+        pause = _WRITE_SECONDS
+        while not stopped.wait(pause):
+            began = time.thread_time()
             write()
+            pause = max(_WRITE_SECONDS, (time.thread_time() - began) / _CPU_SHARE)
 
     write()
     thread = threading.Thread(target=keep_writing, name="cuda-monitor-metric-files", daemon=True)
