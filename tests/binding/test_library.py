@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -32,7 +33,9 @@ def install(site, files, driver=13000):
     os.environ["STANDIN_DRIVER_VERSION"] = str(driver)
     sys.path[:] = [str(site), *(entry for entry in sys.path if "-packages" not in entry)]
     folders = _locate._folders
-    _locate._folders = lambda major: (path for path in folders(major) if site in path.parents)
+    mock.patch.object(
+        _locate, "_folders", lambda major: (path for path in folders(major) if site in path.parents)
+    ).start()
     ctypes.CDLL(str(stand_in("libcuda.so.1")))
 
 
@@ -124,7 +127,9 @@ def test_without_a_driver_cupti_is_never_loaded():
     except OSError:
         pass
     else:  # Hide this machine's driver.
-        ctypes.CDLL = lambda name, real=ctypes.CDLL: real(f"absent-{name}")
+        mock.patch.object(
+            ctypes, "CDLL", lambda name, real=ctypes.CDLL: real(f"absent-{name}")
+        ).start()
     monitor = cm.Monitor()
     for call in (cm.cupti.version, cm.cupti.flush, cm.cupti.Subscriber, monitor.start):
         with pytest.raises(cm.UnavailableError, match="No NVIDIA driver"):

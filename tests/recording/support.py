@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 from cuda_monitor.cupti import _control
 from cuda_monitor.recording import pump
@@ -12,7 +13,7 @@ from cuda_monitor.recording import pump
 
 def flush_only_on_request():
     """For a test, in its own process, that needs records to stay together in a buffer."""
-    pump._PERIOD = pump._LONGEST_PERIOD = 1000
+    mock.patch.multiple(pump, _PERIOD=1000, _LONGEST_PERIOD=1000).start()
 
 
 def names(trace, table="kernels"):
@@ -78,5 +79,5 @@ def note_flushes():
         noted.append(forced)
         flush(forced=forced)
 
-    _control.flush = note_and_flush
+    mock.patch.object(_control, "flush", note_and_flush).start()
     return noted

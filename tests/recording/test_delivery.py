@@ -4,11 +4,12 @@ import math
 import resource
 import signal
 import threading
+from unittest import mock
 
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.recording import monitor as monitor_module
+from cuda_monitor.recording import delivery
 from tests.recording.support import counts, launch_scopes, names, wait_until
 from tests.standin import V2
 from tests.standin.isolation import isolated
@@ -78,7 +79,7 @@ def test_on_batch_may_call_stop_on_the_last_batch_too(gpu):
 
 @isolated(V2)
 def test_stop_returns_the_rows_that_a_stuck_consumer_never_got(gpu):
-    monitor_module._LEAST_CONSUMER_TIMEOUT = 0.01
+    mock.patch.object(delivery, "_LEAST_PATIENCE", 0.01).start()
     stuck, resume = threading.Event(), threading.Event()
     monitor = cm.Monitor(
         on_batch=lambda batch: (stuck.set(), resume.wait()), interval=0.001

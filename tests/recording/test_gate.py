@@ -5,6 +5,7 @@ The stand-in aborts where an old library would deadlock.
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -59,7 +60,7 @@ def test_a_launch_that_slips_past_the_hold_blocks_no_later_record(gpu):
                 launch.result()
             waits.append(launch.done())
 
-        _driver.wait_for_locks = wait_for_locks
+        mock.patch.object(_driver, "wait_for_locks", wait_for_locks).start()
         monitor = cm.Monitor().start()
     gpu.launch("mine", count=3)
     trace = monitor.stop(timeout=2)
@@ -99,12 +100,12 @@ def test_no_flush_is_forced_for_later_work_while_tracing_stays_on(gpu):
         gpu.hang("later")
         disable_all(source)
 
-    Source.disable_all = hang_and_disable
+    mock.patch.object(Source, "disable_all", hang_and_disable).start()
     trace = monitor.stop()
     assert (counts(trace), trace.health.ok) == ({"mine": 1}, True)
     assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
     assert set(forced_flushes) == {False}
-    Source.disable_all = disable_all
+    mock.patch.object(Source, "disable_all", disable_all).start()
     gpu.release()
     assert_next_monitor_is_exact_and_turns_all_off(gpu)
 
@@ -132,7 +133,9 @@ def test_an_old_graph_ends_graph_level_tracing_behind_the_gate(gpu):
 
 @isolated(CUPTI_12, CLASSIC)
 def test_an_old_graph_that_is_held_at_the_start_ends_graph_level_tracing(gpu):
-    _driver.wait_for_locks = lambda: time.sleep(0.05)  # The stand-in's driver has no locks.
+    mock.patch.object(
+        _driver, "wait_for_locks", lambda: time.sleep(0.05)
+    ).start()  # The stand-in's driver has no locks.
     with cm.Monitor("api_calls"), replaying(gpu, linger=0.002):
         monitor = cm.Monitor("graph").start()
         with pytest.warns(cm.MonitorWarning, match="instantiated before"):
@@ -148,7 +151,7 @@ def test_an_old_graph_that_outlasts_the_hold_leaves_the_guard_on(gpu):
         guard_graphs(callbacks)
         in_threads(lambda: gpu.graph("early", handle=old))
 
-    Callbacks.guard_graphs = guard_and_replay
+    mock.patch.object(Callbacks, "guard_graphs", guard_and_replay).start()
     with pytest.warns(cm.MonitorWarning, match="instantiated"), cm.Monitor("graph") as monitor:
         gpu.graph("old", handle=old)
     assert counts(monitor.trace)["old"] == 1
@@ -169,7 +172,7 @@ def test_making_way_for_torch_profiler_uses_the_gate(gpu, tmp_path):
 
 @isolated(CUPTI_12)
 def test_the_subscription_is_kept_from_torch_profiler_while_tracing_has_to_stay_on(gpu):
-    session._HANDOVER_PATIENCE = 0.01
+    mock.patch.object(session, "_HANDOVER_PATIENCE", 0.01).start()
     monitor = cm.Monitor().start()
     with replaying(gpu, linger=2), pytest.raises(cm.UnavailableError, match="cannot stop"):
         session.current().pause()

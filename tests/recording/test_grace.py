@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 import time
+from unittest import mock
 
 import cuda_monitor as cm
 from cuda_monitor._native import grace
@@ -30,7 +31,9 @@ def test_a_thread_that_waits_for_the_core_runs_before_the_period_ends(gpu):
 @isolated()
 def test_it_passes_after_the_callbacks_are_off_and_before_unsubscribing(gpu):
     seen = []
-    grace.wait = lambda patience: seen.append((gpu.journal()[-1], gpu.subscribers))
+    mock.patch.object(
+        grace, "wait", lambda patience: seen.append((gpu.journal()[-1], gpu.subscribers))
+    ).start()
     with cm.Monitor():
         gpu.launch()
     assert (seen, gpu.subscribers) == ([("cuptiEnableDomain", 1)], 0)

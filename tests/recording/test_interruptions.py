@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -26,13 +27,14 @@ def signal_after_next(owner, method, number):
     original = getattr(owner, method)
 
     def interrupt(*arguments):
-        setattr(owner, method, original)
+        patch.stop()
         result = original(*arguments)
         signal.pthread_kill(threading.main_thread().ident, number)
         threading.Event().wait(0.05)
         return result
 
-    setattr(owner, method, interrupt)
+    patch = mock.patch.object(owner, method, interrupt)
+    patch.start()
 
 
 @pytest.mark.parametrize("step", ["subscribing", "enabling"])
@@ -163,9 +165,10 @@ def test_a_forked_worker_that_never_stops_its_monitor_keeps_its_records(tmp_path
 def test_exit_does_not_wait_for_ever_on_another_thread_s_stop():
     done = run_script("""
         import threading, time
+        from unittest import mock
         from cuda_monitor.recording import run
 
-        run.EXIT_TIMEOUT = 0.1
+        mock.patch.object(run, "EXIT_TIMEOUT", 0.1).start()
         gpu = Gpu()
         monitor = cm.Monitor().start()
         gpu.hang()

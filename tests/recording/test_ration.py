@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
@@ -45,14 +46,14 @@ def test_a_start_that_meets_the_end_of_the_ration_leaves_nothing_on(gpu):
 
     def enable_after_a_replay(source, kind):
         if kind == ActivityKind.CONCURRENT_KERNEL:
-            ClassicSource._enable_guarded = enable
+            mock.patch.object(ClassicSource, "_enable_guarded", enable).start()
             in_threads(lambda: replay(gpu, 1000))
         enable(source, kind)
 
     with pytest.warns(cm.MonitorWarning):
         with cm.Monitor():
             gpu.graph(nodes=250_000)
-        ClassicSource._enable_guarded = enable_after_a_replay
+        mock.patch.object(ClassicSource, "_enable_guarded", enable_after_a_replay).start()
         with cm.Monitor() as monitor:
             pass
     assert "ended early" in str(monitor.trace.health)
@@ -75,7 +76,7 @@ def test_a_stop_outlasts_a_launch_that_is_ending_the_ration(gpu):
         close(callbacks)
 
     with ThreadPoolExecutor(2) as pool:
-        Callbacks.close = close_among_launches
+        mock.patch.object(Callbacks, "close", close_among_launches).start()
         monitor.stop()
     calls = gpu.journal()
     assert "cuptiActivityDisable" not in calls[calls.index("cuptiUnsubscribe") :]
