@@ -15,8 +15,8 @@ from array import array
 
 import numpy as np
 
-from cuda_monitor._native.decoder import BUFFER_SLACK
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.decode.decoder import BUFFER_SLACK
 from cuda_monitor.cupti import ActivityKind
 from cuda_monitor.cupti._calls import numbers
 from cuda_monitor.cupti._records import FAMILY_OF

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from codegen.options import ROOT
-from cuda_monitor.cupti import _abi, _records
+from cuda_monitor._native import abi
+from cuda_monitor.cupti import _records
 from cuda_monitor.tables import schema
 
 PAGE = ROOT / "docs/records.md"
@@ -31,7 +32,7 @@ CUPTI's field of the same name in lower case, which NVIDIA's CUPTI documentation
 
 def edition() -> tuple[int, int]:
     """The headers' version and number of fields, which can grow within a version."""
-    return _abi.HEADER_VERSION, sum(len(family.fields) for family in _records.FAMILIES)
+    return abi.HEADER_VERSION, sum(len(family.fields) for family in _records.FAMILIES)
 
 
 def page() -> str:

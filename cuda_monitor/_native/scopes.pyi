@@ -2,7 +2,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar, final, overload
 
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -8,7 +8,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from cuda_monitor._native.memory cimport Block, Budget, block_extend, block_free, block_take
+from cuda_monitor._native.buffers.memory cimport Block, Budget, block_extend, block_free, block_take
 from cuda_monitor._native.system cimport forget_thread, now, pthread_atfork, this_thread
 
 import sys

@@ -8,8 +8,9 @@ import platform
 
 from cuda_monitor import __version__
 from cuda_monitor._errors import Error, UnavailableError
+from cuda_monitor._native import abi
 from cuda_monitor.cli import demo_workload
-from cuda_monitor.cupti import _abi, _driver, _locate, library
+from cuda_monitor.cupti import _driver, _locate, library
 from cuda_monitor.recording import process
 from cuda_monitor.recording.monitor import Monitor
 
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     """Check each thing that recording needs, in order. Returns 1 at the first that is wrong."""
-    headers = library.release_name(_abi.HEADER_VERSION)
+    headers = library.release_name(abi.HEADER_VERSION)
     _row("cuda_monitor", f"{__version__}, built with the headers of CUPTI {headers}")
     _row("python", f"{platform.python_version()} on {platform.machine()}")
     try:

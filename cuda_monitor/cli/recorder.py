@@ -16,9 +16,9 @@ from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import driver
 from cuda_monitor.cli.settings import Settings
 from cuda_monitor.cli.sink import Sink
 from cuda_monitor.cli.terminal import say
-from cuda_monitor.recording import nvtx
+from cuda_monitor.recording.instruments import nvtx
 from cuda_monitor.recording.monitor import Monitor
-from cuda_monitor.recording.run import EXIT_TIMEOUT
+from cuda_monitor.recording.recording import EXIT_TIMEOUT
 
 if TYPE_CHECKING:
     from cuda_monitor.live import Watch

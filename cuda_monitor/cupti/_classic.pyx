@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
-from cuda_monitor.cupti cimport _abi as abi
+from cuda_monitor._native cimport abi
 
 from cuda_monitor.cupti._enums import ActivityKind
 from cuda_monitor.cupti._records import ATTRIBUTE_SIZES

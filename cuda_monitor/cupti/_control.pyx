@@ -2,7 +2,7 @@
 
 from libc.stdint cimport INT32_MAX, uint32_t
 
-from cuda_monitor.cupti cimport _abi as abi
+from cuda_monitor._native cimport abi
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor.cupti._subscriber import forget_all, has_monitors

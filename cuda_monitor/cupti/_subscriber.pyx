@@ -3,7 +3,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
 
-from cuda_monitor.cupti cimport _abi as abi
+from cuda_monitor._native cimport abi
 
 import atexit
 import itertools
@@ -273,7 +273,7 @@ cdef class Subscriber:
 
     def collect_buffers(self, size_t max_memory=64 << 20):
         """Register built-in buffer callbacks, which keep up to `max_memory` for `take_buffers`."""
-        from cuda_monitor._native.collector import Collector
+        from cuda_monitor._native.buffers.queue import Collector
 
         self.live()
         if self.collector is not None or max_memory == 0:

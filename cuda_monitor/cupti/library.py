@@ -8,8 +8,9 @@ import threading
 from dataclasses import dataclass
 
 from cuda_monitor._errors import UnavailableError
+from cuda_monitor._native import abi
 from cuda_monitor._support import warn
-from cuda_monitor.cupti import _abi, _locate
+from cuda_monitor.cupti import _locate
 
 __all__ = ["Library", "load"]
 
@@ -133,5 +134,5 @@ def _open(path: str, reason: str) -> Library:
             f"{path} does not work with this driver (cuptiGetVersion gave {failed})."
             f" Check that nvidia-smi runs, or set {_OVERRIDE} to an older copy."
         )
-    _abi.bind(handle._handle)
+    abi.bind(handle._handle)
     return Library(path, version.value, reason, None if first == os.path.realpath(path) else first)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cuda_monitor._errors import UnavailableError
-from cuda_monitor.cupti import _abi
+from cuda_monitor._native import abi
 from cuda_monitor.cupti._enums import ActivityKind
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.cupti._values import parse_layout, split_layout
@@ -21,7 +21,7 @@ def classic_layout(record_size: Callable[[int], int]) -> array[int]:
     than the newest known struct is from a newer CUPTI, which only appends members.
     """
     versions: dict[int, dict[int, Sequence[int]]] = {}
-    for kind, size, fields in split_layout(_abi.classic_structs()):
+    for kind, size, fields in split_layout(abi.classic_structs()):
         versions.setdefault(kind, {})[size] = fields
     words = array("I")
     for kind in ActivityKind:

@@ -13,10 +13,10 @@ import numpy as np
 
 from cuda_monitor._errors import UnavailableError, UsageError
 from cuda_monitor.recording import selection
-from cuda_monitor.recording.delivery import Delivery
+from cuda_monitor.recording.interrupts import Deadline
 from cuda_monitor.recording.recorder import Recorder
-from cuda_monitor.recording.run import EXIT_TIMEOUT, Run
-from cuda_monitor.recording.threads import Deadline
+from cuda_monitor.recording.recording import EXIT_TIMEOUT, Run
+from cuda_monitor.recording.streamer import Delivery
 from cuda_monitor.trace import Trace
 
 _SMALLEST_MEMORY = 64 << 10

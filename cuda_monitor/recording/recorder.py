@@ -9,20 +9,25 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from cuda_monitor._errors import UnavailableError
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
 from cuda_monitor._support import warn
 from cuda_monitor.cupti import library
-from cuda_monitor.recording import nvtx, process, scopes, session  # noqa: F401 (sets up scopes)
-from cuda_monitor.recording.batches import Batcher
-from cuda_monitor.recording.context import IsSettled
+from cuda_monitor.recording import (
+    process,
+    scopes,  # noqa: F401 (sets up scopes)
+)
+from cuda_monitor.recording.batches.builder import Batcher
+from cuda_monitor.recording.batches.carryover import IsSettled
+from cuda_monitor.recording.instruments import nvtx
+from cuda_monitor.recording.interrupts import Deadline, all_or_nothing, new_lock
 from cuda_monitor.recording.selection import Selection
-from cuda_monitor.recording.source import Source
-from cuda_monitor.recording.threads import Deadline, all_or_nothing, new_lock
+from cuda_monitor.recording.session import session
+from cuda_monitor.recording.session.backend import Source
 from cuda_monitor.tables import Health, Info, Tables
 from cuda_monitor.tables.container import distinct, in_time_order
 
 if TYPE_CHECKING:
-    from cuda_monitor.recording.counters import CounterSampler
+    from cuda_monitor.recording.instruments.counters import CounterSampler
 
 
 class Recorder:
@@ -62,7 +67,7 @@ class Recorder:
                 f" {library.load().path}."
             )
         if selection.counters:
-            from cuda_monitor.recording.counters import CounterSampler
+            from cuda_monitor.recording.instruments.counters import CounterSampler
 
             sampler = CounterSampler()
             try:

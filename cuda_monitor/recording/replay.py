@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cuda_monitor._native.decoder import BUFFER_SLACK
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.decode.decoder import BUFFER_SLACK
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.cupti._values import parse_layout
 from cuda_monitor.recording import selection

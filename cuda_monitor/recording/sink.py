@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuda_monitor._native.decoder import Decoder
-from cuda_monitor._native.memory import Budget
-from cuda_monitor._native.strings import readable
-from cuda_monitor.cupti import _abi, _calls
+from cuda_monitor._native import abi
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.decode.decoder import Decoder
+from cuda_monitor._native.decode.strings import readable
+from cuda_monitor.cupti import _calls
 from cuda_monitor.cupti._enums import ActivityKind, ApiFieldIds, KernelFieldIds
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.recording.selection import Selection
@@ -89,7 +90,7 @@ def _columns(
     for name, recipe in FAMILY_OF[kind].columns.items():
         if name in _names(dtype):
             if recipe.read == "window_bytes":
-                recipe = recipe._replace(read="pointee", skip=_abi.WINDOW_BYTES_OFFSET)
+                recipe = recipe._replace(read="pointee", skip=abi.WINDOW_BYTES_OFFSET)
             elif noted_names and (FAMILY_OF[kind].table, name) == ("kernels", "name_id"):
                 recipe = recipe._replace(read="noted_name", guard=KernelFieldIds.CORRELATION_ID)
             yield (*recipe, _offset(dtype, name), dtype[name].itemsize)

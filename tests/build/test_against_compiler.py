@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from codegen import abi, headers, records
-from cuda_monitor.cupti import _abi, _enums, _records
+from cuda_monitor._native import abi as compiled
+from cuda_monitor.cupti import _enums, _records
 from cuda_monitor.cupti._values import split_layout
 from cuda_monitor.tables import schema
 
@@ -34,7 +35,7 @@ def untrue(found):
 
 @pytest.fixture
 def same_headers(untrue):
-    if untrue([f"CUPTI_API_VERSION == {_abi.HEADER_VERSION}"]):
+    if untrue([f"CUPTI_API_VERSION == {compiled.HEADER_VERSION}"]):
         pytest.skip("the package was built with other headers than those that are here now")
 
 
@@ -144,7 +145,9 @@ KERNEL = {
 )
 def test_classic_layouts(untrue, kind, struct, members):
     kind, struct = _enums.ActivityKind[kind], f"CUpti_Activity{struct}"
-    layouts = {size: words for k, size, words in split_layout(_abi.classic_structs()) if k == kind}
+    layouts = {
+        size: words for k, size, words in split_layout(compiled.classic_structs()) if k == kind
+    }
     wrong = untrue([f"sizeof({struct}) == {size}" for size in layouts])
     [words] = [w for size, w in layouts.items() if f"sizeof({struct}) == {size}" not in wrong]
     places = {words[i]: words[i + 1 : i + 3] for i in range(0, len(words), 4)}

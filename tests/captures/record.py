@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from cuda_monitor import CuptiError, cupti
-from cuda_monitor._native.collector import Collector
+from cuda_monitor._native.buffers.queue import Collector
 from cuda_monitor.cli.demo_workload import Workload
 from cuda_monitor.cupti import _classic
 from cuda_monitor.recording import layouts, process, selection
 from cuda_monitor.recording.replay import Capture
-from cuda_monitor.recording.source import DUMPED
+from cuda_monitor.recording.session.backend import DUMPED
 
 
 def record(preset):

@@ -10,7 +10,7 @@ import pytest
 from cuda.bindings import driver
 
 import cuda_monitor as cm
-from cuda_monitor.recording import session
+from cuda_monitor.recording.session import session
 from tests.gpu import ptx
 from tests.gpu.checks import (
     assert_recorded,

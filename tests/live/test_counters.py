@@ -9,7 +9,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.analysis.counters import series
-from cuda_monitor.recording import counters
+from cuda_monitor.recording.instruments import counters
 from tests.live.fakes import wait_for
 from tests.synthetic import Builder
 

@@ -7,8 +7,8 @@ Low picks give sound input.
 from array import array
 from itertools import chain
 
-from cuda_monitor._native.decoder import BUFFER_SLACK, Decoder
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.decode.decoder import BUFFER_SLACK, Decoder
 from tests.native import reference
 from tests.native.reference import Calls, Column, Field, Table
 

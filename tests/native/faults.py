@@ -7,9 +7,9 @@ import ctypes
 import sys
 import threading
 
-from cuda_monitor._native.collector import Collector
-from cuda_monitor._native.decoder import BUFFER_SLACK
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.buffers.queue import Collector
+from cuda_monitor._native.decode.decoder import BUFFER_SLACK
 from cuda_monitor.cupti import CallbackDomain
 from cuda_monitor.recording import selection
 from cuda_monitor.recording.sink import Sink

@@ -4,8 +4,8 @@ from array import array
 
 import pytest
 
-from cuda_monitor._native.decoder import Decoder
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.decode.decoder import Decoder
 from cuda_monitor.tables import Health
 from tests.native.records import decode, pack, words
 

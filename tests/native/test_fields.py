@@ -6,7 +6,8 @@ from array import array
 
 import pytest
 
-from cuda_monitor.cupti import ActivityKind, OverheadKind, _abi, _calls
+from cuda_monitor._native import abi
+from cuda_monitor.cupti import ActivityKind, OverheadKind, _calls
 from cuda_monitor.cupti._records import FAMILIES
 from cuda_monitor.tables import schema
 from tests.native.records import decode, pack, texts, words
@@ -96,7 +97,7 @@ def test_port_lists_are_as_long_as_their_count_and_no_longer_than_their_column()
 
 
 def test_the_access_policy_window_becomes_its_size():
-    window = bytes(_abi.WINDOW_BYTES_OFFSET) + array("Q", [4096]).tobytes()
+    window = bytes(abi.WINDOW_BYTES_OFFSET) + array("Q", [4096]).tobytes()
     rows = [{"access_policy_window": 77}, {"access_policy_window": 0}]
     tables = decode(
         {"kernels": "access_policy_window"}, pack("concurrent_kernel", rows), pointers={77: window}

@@ -5,9 +5,9 @@ import gc
 
 import pytest
 
-from cuda_monitor._native.decoder import BUFFER_SLACK
-from cuda_monitor._native.memory import Budget
-from cuda_monitor._native.strings import readable
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.decode.decoder import BUFFER_SLACK
+from cuda_monitor._native.decode.strings import readable
 from cuda_monitor.recording import selection
 from cuda_monitor.recording.sink import Sink
 from cuda_monitor.tables import StringsBuilder

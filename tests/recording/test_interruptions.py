@@ -10,13 +10,13 @@ from unittest import mock
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
 from cuda_monitor.recording.recorder import Recorder
 from cuda_monitor.recording.selection import parse
-from cuda_monitor.recording.session import Session
+from cuda_monitor.recording.session.classic import ClassicSource
+from cuda_monitor.recording.session.session import Session
+from cuda_monitor.recording.session.v2 import V2Source
 from cuda_monitor.recording.sink import Sink
-from cuda_monitor.recording.source_classic import ClassicSource
-from cuda_monitor.recording.source_v2 import V2Source
 from tests.recording.support import counts, names, wait_until_stopping
 from tests.standin import CLASSIC, V2
 from tests.standin.isolation import isolated, run_script
@@ -166,9 +166,9 @@ def test_exit_does_not_wait_for_ever_on_another_thread_s_stop():
     done = run_script("""
         import threading, time
         from unittest import mock
-        from cuda_monitor.recording import run
+        from cuda_monitor.recording import recording
 
-        mock.patch.object(run, "EXIT_TIMEOUT", 0.1).start()
+        mock.patch.object(recording, "EXIT_TIMEOUT", 0.1).start()
         gpu = Gpu()
         monitor = cm.Monitor().start()
         gpu.hang()

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.recording import batches, open_scopes
+from cuda_monitor.recording import open_scopes
+from cuda_monitor.recording.batches import builder
 from cuda_monitor.recording.sink import Sink
 from tests.recording.support import in_threads, launch_scopes, names, wait_until
 from tests.standin import V2
@@ -254,10 +255,10 @@ def test_work_whose_launch_outlasts_the_stop_has_its_scope(gpu):
 @pytest.mark.parametrize("when", ["before", "after"])
 @isolated()
 def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):
-    take, step = batches._scope_rows, cm.scope("step")
+    take, step = builder._scope_rows, cm.scope("step")
 
     def close_and_take(log, strings):
-        batches._scope_rows = take
+        builder._scope_rows = take
         rows = take(log, strings) if when == "after" else None
         gpu.launch("late")
         step.__exit__(None, None, None)
@@ -266,7 +267,7 @@ def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):
     def work():  # Not on the main thread, which has another do its draining.
         with step:
             gpu.launch("early")
-            batches._scope_rows = close_and_take
+            builder._scope_rows = close_and_take
             return monitor.drain()
 
     with cm.Monitor() as monitor:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.recording import session
+from cuda_monitor.recording.session import session
 from tests.recording.support import counts, launch_scopes, names, wait_until
 from tests.standin import CLASSIC, CUPTI_12, V2
 from tests.standin.isolation import isolated

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor._native.decoder import Decoder
-from cuda_monitor._native.memory import Budget
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.decode.decoder import Decoder
 from tests.recording.support import counts, in_threads, wait_until_stopping
 from tests.standin import V2
 from tests.standin.gpu import Gpu

@@ -85,7 +85,9 @@ def _preload_libcupti() -> None:
 def _route_nvtx() -> None:
     """Let a later monitor hear a library that makes its first NVTX call before any CUDA call."""
     try:
-        __import__("cuda_monitor.recording.nvtx", fromlist=["route_to_cupti"]).route_to_cupti()
+        __import__(
+            "cuda_monitor.recording.instruments.nvtx", fromlist=["route_to_cupti"]
+        ).route_to_cupti()
     except Exception:  # `_start` will meet the same problem, and report it.
         return
 

@@ -1,0 +1,1 @@
+"""The buffers that CUPTI fills, and the memory that decoded rows take."""

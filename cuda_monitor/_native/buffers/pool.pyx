@@ -1,0 +1,151 @@
+"""A bounded pool of recycled buffers, and queues of them. The caller does the locking.
+
+CUPTI can hand a buffer back while a thread that lost its core is about to write a record there.
+So a buffer rests before it is lent again, and stays mapped for a while after it is given up.
+"""
+
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
+from posix.mman cimport (
+    MADV_DONTNEED,
+    MAP_ANONYMOUS,
+    MAP_FAILED,
+    MAP_PRIVATE,
+    PROT_READ,
+    PROT_WRITE,
+    madvise,
+    mmap,
+    munmap,
+)
+
+from cuda_monitor._native.buffers.memory cimport SLACK
+from cuda_monitor._native.system cimport steady
+
+# CUPTI returns buffers in bursts, and making them anew costs the launching thread page faults.
+cdef size_t MOST_IDLE = 48
+cdef size_t MOST_RETIRED = 2048
+cdef size_t PAGE = 4 << 10
+cdef int64_t REST_NS = 250_000_000
+cdef int64_t MAPPED_NS = 5_000_000_000
+
+
+cdef void queue_push(Queue* queue, Buffer* buffer) noexcept nogil:
+    buffer.next = NULL
+    if queue.first:
+        queue.last.next = buffer
+    else:
+        queue.first = buffer
+    queue.last = buffer
+
+
+cdef Buffer* queue_pop(Queue* queue) noexcept nogil:
+    return queue_remove(queue, queue.first.data) if queue.first else NULL
+
+
+cdef Buffer* queue_remove(Queue* queue, const uint8_t* data) noexcept nogil:
+    """Take out the buffer with this memory. Null if it is not there: it may be another tool's."""
+    cdef Buffer* previous = NULL
+    cdef Buffer* buffer = queue.first
+    while buffer and buffer.data != data:
+        previous = buffer
+        buffer = buffer.next
+    if buffer:
+        if previous:
+            previous.next = buffer.next
+        else:
+            queue.first = buffer.next
+        if queue.last == buffer:
+            queue.last = previous
+    return buffer
+
+
+cdef Buffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil:
+    """A buffer whose first bytes are zero, or null if that would take the pool past `limit`."""
+    cdef Buffer* buffer = NULL
+    cdef size_t size = pool.buffer_size
+    if pool.idle_count and age(pool.idle.first) >= REST_NS:
+        buffer = take_idle(pool)
+        memset(buffer.data, 0, 8)
+    else:
+        # Each flush strands a nearly empty buffer behind unfinished work. Make those go further.
+        if pool_in_use(pool) >= limit // 8:
+            size = max(size // 16 // PAGE * PAGE, PAGE)
+        while pool.idle_count and pool.allocated + size > limit // 4:
+            retire(pool, take_idle(pool))
+        if pool.allocated + size <= limit:
+            buffer = allocate(size)
+            pool.allocated += size if buffer else 0
+    if buffer:
+        buffer.serial = pool.next_serial
+        buffer.filled = 0
+        buffer.is_call_log = False
+        pool.next_serial += 1
+    return buffer
+
+
+cdef Buffer* allocate(size_t size) noexcept nogil:
+    # Mapped, so that the memory of a burst goes back to the system.
+    cdef Buffer* buffer = <Buffer*>calloc(1, sizeof(Buffer))
+    cdef void* data = MAP_FAILED
+    if buffer:
+        data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    if data == MAP_FAILED:
+        free(buffer)
+        return NULL
+    buffer.data = <uint8_t*>data
+    buffer.size = size - SLACK
+    return buffer
+
+
+cdef void pool_release(Pool* pool, Buffer* buffer) noexcept nogil:
+    free(buffer.layout)
+    buffer.layout = NULL
+    buffer.layout_words = 0
+    buffer.returned_at = 0 if buffer.is_call_log else steady()
+    if buffer.size + SLACK != pool.buffer_size:
+        retire(pool, buffer)
+        return
+    if buffer.is_call_log and pool.idle_count:  # It needs no rest.
+        buffer.next = pool.idle.first
+        pool.idle.first = buffer
+    else:
+        queue_push(&pool.idle, buffer)
+    pool.idle_count += 1
+
+
+cdef void pool_trim(Pool* pool) noexcept nogil:
+    """Give up what is left over from a burst."""
+    while pool.idle_count > MOST_IDLE and age(pool.idle.first) > 4 * REST_NS:
+        retire(pool, take_idle(pool))
+
+
+cdef void pool_clear(Pool* pool) noexcept nogil:
+    while pool.idle_count:
+        retire(pool, take_idle(pool))
+
+
+cdef size_t pool_in_use(const Pool* pool) noexcept nogil:
+    return pool.allocated - pool.idle_count * pool.buffer_size
+
+
+cdef int64_t age(const Buffer* buffer) noexcept nogil:
+    return steady() - buffer.returned_at
+
+
+cdef Buffer* take_idle(Pool* pool) noexcept nogil:
+    pool.idle_count -= 1
+    return queue_pop(&pool.idle)
+
+
+cdef void retire(Pool* pool, Buffer* buffer) noexcept nogil:
+    madvise(buffer.data, buffer.size + SLACK, MADV_DONTNEED)
+    pool.allocated -= buffer.size + SLACK
+    queue_push(&pool.retired, buffer)
+    pool.retired_count += 1
+    while pool.retired_count > MOST_RETIRED or (
+        pool.retired_count and age(pool.retired.first) > MAPPED_NS
+    ):
+        buffer = queue_pop(&pool.retired)
+        pool.retired_count -= 1
+        munmap(buffer.data, buffer.size + SLACK)
+        free(buffer)

@@ -1,0 +1,1 @@
+"""Turning buffers of records into rows."""

@@ -1,0 +1,76 @@
+cimport cython
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+
+from cuda_monitor._native.buffers.memory cimport Block, Budget
+from cuda_monitor._native.decode.plan cimport MAX_KINDS, Column, Plan, Step
+from cuda_monitor._native.decode.hot_loop cimport CACHE_SIZE, Cached
+from cuda_monitor._native.decode.strings cimport StringTable
+from cuda_monitor._native.system cimport pthread_mutex_t
+
+cdef enum Channel:
+    ACTIVITY  # Buffers that CUPTI filled.
+    CALL_LOG  # Buffers that the collector's API callback filled.
+
+
+cdef struct Table:
+    Block block
+    size_t row_size
+    bint timed  # Its rows begin with `start` and `end`.
+    bint tidy   # So far they are valid and in order.
+    int64_t last_start
+
+
+cdef struct Wanted:
+    bint known
+    Table* table
+    Channel channel
+    Column* columns
+    size_t column_count
+    int gate  # The field that holds an API call's number, or -1.
+    const char** call_names  # Null for a call to leave out.
+    size_t call_count
+    bint other_calls  # Whether to keep calls past the end of `call_names`.
+
+
+cdef struct Program:
+    uint32_t* layout
+    size_t words
+    Plan plans[MAX_KINDS]
+
+
+@cython.final
+cdef class Decoder:
+    cdef readonly Budget budget
+    cdef readonly bint follows_pointers
+    cdef pthread_mutex_t lock
+    cdef int pid
+    cdef Table tables[MAX_KINDS]
+    cdef size_t table_count
+    cdef Wanted wanted[MAX_KINDS]
+    cdef Program programs[2]
+    cdef StringTable strings
+    cdef Cached cache[CACHE_SIZE]
+    cdef size_t dropped
+    cdef size_t unknown
+    cdef list keep_alive
+    cdef const uint64_t* replay_pointers
+    cdef size_t replay_count
+
+    cdef void decode(
+        self, Channel channel, const uint8_t* data, size_t size, const uint32_t* layout,
+        size_t words
+    ) noexcept nogil
+    cdef bint prepare(self, Channel channel, const uint32_t* layout, size_t words) noexcept nogil
+    cdef const uint8_t* decode_run(
+        self, const Plan* plan, const Wanted* wanted, const uint8_t* record, const uint8_t* last
+    ) noexcept nogil
+    cdef const uint8_t* copy_plainly(
+        self, const Plan* plan, Table* table, const uint8_t* record, const uint8_t* last
+    ) noexcept nogil
+    cdef void decode_record(
+        self, const Plan* plan, const Wanted* wanted, const uint8_t* record
+    ) noexcept nogil
+    cdef bint run_step(
+        self, const Step* step, const Wanted* wanted, const uint8_t* record, uint8_t* row
+    ) noexcept nogil
+    cdef const uint8_t* follow(self, uint64_t pointer, size_t size) noexcept nogil

@@ -1,0 +1,396 @@
+"""Turn buffers of records into rows, following each buffer's own layout."""
+
+cimport cython
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcmp, memcpy, memset
+from posix.unistd cimport getpid
+
+from cuda_monitor._native.workarounds.entry cimport launched_name
+from cuda_monitor._native.buffers.memory cimport SLACK, block_extend, block_free, block_take
+from cuda_monitor._native.decode.plan cimport (
+    CALL_NAME,
+    HIGH_HALF,
+    LOW_HALF,
+    NARROW,
+    NOTED_NAME,
+    PART,
+    SIGNED,
+    STRING,
+    WORDS,
+    FieldLayout,
+    KindLayout,
+    plan_clear,
+    plan_compile,
+)
+from cuda_monitor._native.decode.hot_loop cimport Cursor, Move, Run, cache_entry, copy_run
+from cuda_monitor._native.decode.strings cimport intern, strings_take
+from cuda_monitor._native.system cimport (
+    load32,
+    load64,
+    move16,
+    pthread_mutex_init,
+    pthread_mutex_lock,
+    pthread_mutex_unlock,
+    store32,
+)
+
+from array import array
+
+from cuda_monitor._native.decode.plan import READS
+
+cdef extern from "Python.h":
+    int PyGC_Disable()
+    int PyGC_Enable()
+
+BUFFER_SLACK = SLACK
+
+cdef uint32_t LARGEST_STRIDE = 1 << 20
+
+
+cdef void* allocate(size_t count, size_t size) except NULL:
+    cdef void* memory = calloc(count + 1, size)
+    if memory == NULL:
+        raise MemoryError
+    return memory
+
+
+@cython.final
+cdef class Decoder:
+    """One monitor's rows and strings. Set it up, then let one thread decode and another take."""
+
+    def __cinit__(self, Budget budget not None, known_kinds):
+        pthread_mutex_init(&self.lock, NULL)
+        self.pid = getpid()
+        self.budget = budget
+        self.keep_alive = []
+        for kind in known_kinds:
+            if 0 <= kind < MAX_KINDS:
+                self.wanted[kind].known = True
+
+    def __dealloc__(self):
+        cdef size_t i
+        if self.pid != getpid():
+            return  # The fork may have caught the decoding thread halfway through a change.
+        for i in range(MAX_KINDS):
+            block_free(&self.tables[i].block)
+            free(self.wanted[i].columns)
+            free(self.wanted[i].call_names)
+            plan_clear(&self.programs[0].plans[i])
+            plan_clear(&self.programs[1].plans[i])
+        free(self.programs[0].layout)
+        free(self.programs[1].layout)
+        block_free(&self.strings.text)
+        block_free(&self.strings.slots)
+
+    def add_table(self, size_t row_size, bint timed):
+        """Add a table, and return its index. A `timed` row begins with `start` and `end`."""
+        if self.table_count == MAX_KINDS or row_size < (16 if timed else 1):
+            raise ValueError("too many tables, or too small a row")
+        self.tables[self.table_count].row_size = row_size
+        self.tables[self.table_count].timed = timed
+        self.tables[self.table_count].tidy = timed
+        self.table_count += 1
+        return self.table_count - 1
+
+    def add_kind(self, size_t kind, size_t table, columns):
+        """Send a kind's records to a table.
+
+        A column is (field, read, skip, guard, guard_value, offset, size): see `plan.Column`.
+        """
+        if kind >= MAX_KINDS or table >= self.table_count or self.wanted[kind].table:
+            raise ValueError("no such kind or table, or the kind has a table already")
+        cdef Wanted* wanted = &self.wanted[kind]
+        wanted.columns = <Column*>allocate(len(columns), sizeof(Column))
+        for field, read, skip, guard, guard_value, offset, size in columns:
+            narrowest = 4 if read in ("string", "noted_name", "call_name") else 1
+            if size < narrowest or offset + size > self.tables[table].row_size:
+                raise ValueError("a column does not fit its row")
+            if read in ("words", "noted_name") and guard is None:
+                raise ValueError(f"a {read} column needs a guard field")
+            wanted.columns[wanted.column_count] = Column(
+                field, READS[read], skip, -1 if guard is None else guard, guard_value, offset,
+                size, False
+            )
+            wanted.column_count += 1
+            self.follows_pointers |= read in ("pointee", "words")
+        wanted.gate = -1
+        wanted.table = &self.tables[table]
+
+    def name_calls(self, size_t kind, int field, names, bint others):
+        """Name an API kind's calls by the number in `field`. A call named None is left out.
+
+        `others` says whether to keep calls whose number is past the end of `names`.
+        """
+        if kind >= MAX_KINDS or self.wanted[kind].call_names:
+            raise ValueError("no such kind, or its calls have names already")
+        cdef Wanted* wanted = &self.wanted[kind]
+        names = tuple(names)
+        self.keep_alive.append(names)
+        wanted.call_names = <const char**>allocate(len(names), sizeof(char*))
+        for number, name in enumerate(names):
+            if name is not None:
+                wanted.call_names[number] = <const char*>name
+        wanted.call_count = len(names)
+        wanted.other_calls = others
+        wanted.gate = field
+
+    def use_call_log(self, kinds, bint use):
+        """Take these kinds from the collector's call log, or from CUPTI's buffers."""
+        for kind in kinds:
+            if 0 <= kind < MAX_KINDS:
+                self.wanted[kind].channel = CALL_LOG if use else ACTIVITY
+        self.programs[0].words = self.programs[1].words = 0  # Compile the plans again.
+
+    def replay(self, buffer, layout, pointers=None):
+        """Decode a saved buffer, which must have `BUFFER_SLACK` spare bytes at its end.
+
+        `layout` is an `array("I")`. `pointers` maps the addresses in the records to the bytes
+        that were there, and any other address reads as null. Without it they are followed.
+        """
+        cdef bytes data = bytes(buffer), words = bytes(layout), table = None
+        cdef const uint8_t* start = data
+        cdef const uint8_t* first_word = words
+        cdef size_t size = max(len(data) - SLACK, 0), count = len(words) // 4
+        if pointers is not None:
+            entries = array("Q")
+            for address, value in sorted(pointers.items()):
+                entries.extend((address, <size_t><const char*>value, len(value)))
+            table = entries.tobytes()
+            self.replay_pointers = <const uint64_t*><const char*>table
+            self.replay_count = len(pointers)
+        with nogil:
+            self.decode(ACTIVITY, start, size, <const uint32_t*>first_word, count)
+        self.replay_pointers = NULL
+
+    def rewind(self):
+        """Forget the rows but keep their memory, to time decoding without page faults."""
+        cdef size_t i
+        for i in range(self.table_count):
+            self.tables[i].block.used = 0
+
+    def take(self):
+        """Give up what was decoded: (tables, strings, dropped, unknown).
+
+        A table is (its rows' memory, whether they are valid and in order, the offsets of the
+        columns that some layout lacked).
+        """
+        cdef size_t i, j
+        cdef Table* table
+        # With the GIL: waiting for it while holding the lock would stall decoding, or deadlock.
+        # So could a finalizer, and before Python 3.12 any allocation can run one.
+        cdef bint collects = PyGC_Disable()
+        pthread_mutex_lock(&self.lock)
+        try:
+            tables = []
+            for i in range(self.table_count):
+                table = &self.tables[i]
+                tables.append((block_take(&table.block, self.budget), table.tidy, set()))
+                table.tidy = table.timed
+                table.last_start = 0
+            for i in range(MAX_KINDS):
+                for j in range(self.wanted[i].column_count):
+                    if self.wanted[i].columns[j].absent:
+                        absent = tables[self.wanted[i].table - &self.tables[0]][2]
+                        absent.add(self.wanted[i].columns[j].offset)
+            taken = tables, strings_take(&self.strings, self.budget), self.dropped, self.unknown
+            self.dropped = self.unknown = 0
+            return taken
+        finally:
+            pthread_mutex_unlock(&self.lock)
+            if collects:
+                PyGC_Enable()
+
+    cdef void decode(
+        self, Channel channel, const uint8_t* data, size_t size, const uint32_t* layout,
+        size_t words
+    ) noexcept nogil:
+        """Decode a buffer. `SLACK` bytes past its end must be readable."""
+        cdef const uint8_t* end = data + size
+        cdef const Plan* plan
+        cdef const Wanted* wanted
+        cdef uint32_t kind
+        pthread_mutex_lock(&self.lock)
+        # A name's address can be reused once its module is unloaded, so trust it for one buffer.
+        memset(self.cache, 0, sizeof(self.cache))
+        if self.prepare(channel, layout, words):
+            while end - data >= 4:
+                kind = load32(data)
+                if kind >= MAX_KINDS:
+                    break
+                plan = &self.programs[<int>channel].plans[kind]
+                wanted = &self.wanted[kind]
+                if plan.stride == 0 or plan.stride > <size_t>(end - data):
+                    break
+                if wanted.table == NULL or wanted.channel != channel:
+                    self.unknown += wanted.table == NULL and not wanted.known
+                elif plan.readable:
+                    data = self.decode_run(plan, wanted, data, end - plan.stride)
+                    continue
+                else:
+                    self.unknown += 1
+                data += plan.stride
+        self.unknown += data != end
+        pthread_mutex_unlock(&self.lock)
+
+    cdef bint prepare(self, Channel channel, const uint32_t* layout, size_t words) noexcept nogil:
+        """Compile the plans for `layout`, unless it is the same as last time."""
+        cdef Program* program = &self.programs[<int>channel]
+        cdef const KindLayout* kind
+        cdef Wanted* wanted
+        cdef Plan* plan
+        cdef size_t at
+        if words == 0:
+            return False
+        if words == program.words and memcmp(layout, program.layout, 4 * words) == 0:
+            return True
+        for at in range(MAX_KINDS):
+            plan_clear(&program.plans[at])
+        free(program.layout)
+        program.layout = <uint32_t*>malloc(4 * words)
+        program.words = words if program.layout else 0
+        if program.layout:
+            memcpy(program.layout, layout, 4 * words)
+        at = 0
+        while 4 * (words - at) >= sizeof(KindLayout):
+            kind = <const KindLayout*>(layout + at)
+            at += (sizeof(KindLayout) + kind.field_count * sizeof(FieldLayout)) // 4
+            if at > words:
+                break
+            if kind.kind >= MAX_KINDS or not 4 <= kind.stride <= LARGEST_STRIDE:
+                continue
+            plan = &program.plans[kind.kind]
+            wanted = &self.wanted[kind.kind]
+            plan_clear(plan)
+            plan.stride = kind.stride
+            if wanted.table and wanted.channel == channel:
+                plan_compile(
+                    plan, kind, wanted.columns, wanted.column_count, wanted.table.row_size,
+                    wanted.gate
+                )
+        return True
+
+    cdef const uint8_t* decode_run(
+        self, const Plan* plan, const Wanted* wanted, const uint8_t* record, const uint8_t* last
+    ) noexcept nogil:
+        """Decode records while they are of one kind, and return where that ends."""
+        cdef uint32_t kind = load32(record)
+        cdef bint is_plain = plan.gate_source < 0 and (
+            plan.step_count == 0 or (plan.step_count == 1 and plan.steps[0].read == STRING)
+        )
+        while True:
+            if plan.gate_source < 0 or is_wanted_call(wanted, load32(record + plan.gate_source)):
+                self.decode_record(plan, wanted, record)
+            record += plan.stride
+            if is_plain and record <= last and load32(record) == kind:
+                record = self.copy_plainly(plan, wanted.table, record, last)
+            if record > last or load32(record) != kind:
+                return record
+
+    cdef const uint8_t* copy_plainly(
+        self, const Plan* plan, Table* table, const uint8_t* record, const uint8_t* last
+    ) noexcept nogil:
+        """Take the hot loop as far as it goes: it needs room, and strings that are cached."""
+        cdef Block* block = &table.block
+        cdef Run run = Run(plan.moves, plan.stride, table.row_size, NULL, 0, 0)
+        cdef Cursor cursor = Cursor(record, block.data + block.used, table.last_start, table.tidy)
+        cdef size_t room = (block.reserved - block.used) // table.row_size
+        if plan.step_count:
+            run.cache = self.cache
+            run.string_source, run.string_target = plan.steps[0].source, plan.steps[0].target
+        cdef size_t left = (last - record) // run.stride + 1
+        copy_run(plan.move_count, run, &cursor, min(room, left))
+        block.used = cursor.row - block.data
+        table.last_start, table.tidy = cursor.last_start, cursor.tidy
+        return cursor.record
+
+    cdef void decode_record(
+        self, const Plan* plan, const Wanted* wanted, const uint8_t* record
+    ) noexcept nogil:
+        cdef Table* table = wanted.table
+        cdef const Move* move = plan.moves
+        cdef const Move* moves_end = move + plan.move_count
+        cdef int64_t start
+        cdef size_t i
+        if table.block.used + table.row_size > table.block.reserved:
+            if not block_extend(&table.block, self.budget, table.row_size):
+                self.dropped += 1
+                return
+        cdef uint8_t* row = table.block.data + table.block.used
+        while move != moves_end:
+            move16(row + move.target, record + move.source, move.mask)
+            move += 1
+        for i in range(plan.step_count):
+            if not self.run_step(&plan.steps[i], wanted, record, row):
+                return
+        table.block.used += table.row_size
+        if table.tidy:
+            start = <int64_t>load64(row)
+            table.tidy = 0 < start and table.last_start <= start <= <int64_t>load64(row + 8)
+            table.last_start = start
+
+    cdef bint run_step(
+        self, const Step* step, const Wanted* wanted, const uint8_t* record, uint8_t* row
+    ) noexcept nogil:
+        """Fill one column. False if the record is lost, in which case it has been counted."""
+        cdef const Column* column = step.column
+        cdef const uint8_t* source = record + step.source
+        cdef uint8_t* target = row + step.target
+        cdef size_t size = column.size, i
+        cdef uint32_t number
+        cdef uint64_t pointer
+        cdef Cached* cached
+        cdef int64_t string_id
+        cdef uint8_t fill
+        cdef const char* text = NULL
+        if step.read == STRING or step.read == NOTED_NAME or step.read == CALL_NAME:
+            if step.read == NOTED_NAME:
+                text = launched_name(load32(record + step.guard_source))
+            elif step.read == CALL_NAME and load32(source) < wanted.call_count:
+                text = wanted.call_names[load32(source)]
+            pointer = <uint64_t>text
+            if text == NULL and step.read != CALL_NAME:
+                pointer = load64(source)
+                text = <const char*>self.follow(pointer, 0)
+            cached = cache_entry(self.cache, pointer)
+            if cached.pointer != pointer:
+                string_id = intern(&self.strings, self.budget, text)
+                if string_id < 0:
+                    self.dropped += 1
+                    return False
+                cached[0] = Cached(pointer, string_id)
+            store32(target, cached.id)
+        elif step.read == LOW_HALF or step.read == HIGH_HALF:
+            target[0] = source[0] & 15 if step.read == LOW_HALF else source[0] >> 4
+        elif step.read == SIGNED:
+            memset(target + step.size, 0xFF * (source[step.size - 1] >> 7), size - step.size)
+        elif step.read == NARROW:
+            fill = 0xFF * (source[size - 1] >> 7) if column.read == SIGNED else 0
+            for i in range(size, step.size):
+                if source[i] != fill:
+                    self.unknown += 1
+                    return False
+        else:
+            number = load32(record + step.guard_source) if step.guard_source >= 0 else 0
+            if step.read == WORDS:
+                size = min(size, 4 * <size_t>number)
+            elif step.guard_source >= 0 and number != column.guard_value:
+                return True
+            if step.read != PART:
+                source = self.follow(load64(source), column.skip + size)
+            if source:
+                memcpy(target, source + column.skip, size)
+        return True
+
+    cdef const uint8_t* follow(self, uint64_t pointer, size_t size) noexcept nogil:
+        """Where a pointer in a record leads: in a replay, to at least `size` saved bytes."""
+        cdef size_t i
+        if self.replay_pointers == NULL:
+            return <const uint8_t*>pointer
+        for i in range(0, 3 * self.replay_count if pointer else 0, 3):
+            if self.replay_pointers[i] == pointer and self.replay_pointers[i + 2] >= size:
+                return <const uint8_t*>self.replay_pointers[i + 1]
+        return NULL
+
+
+cdef inline bint is_wanted_call(const Wanted* wanted, uint32_t number) noexcept nogil:
+    return wanted.call_names[number] != NULL if number < wanted.call_count else wanted.other_calls

@@ -1,0 +1,94 @@
+/* The decoder's hot loop: a run of records of one kind, with plain fields and at most one string.
+ * It is in C to be unrolled for each number of moves, with the masks in registers. */
+#ifndef CUDA_MONITOR_RUNS_H
+#define CUDA_MONITOR_RUNS_H
+
+#include "cuda_monitor/_native/system.h"
+
+#define CM_MOST_MOVES 12
+#define CM_CACHE_BITS 11
+#define CM_CACHE_SIZE ((1 << CM_CACHE_BITS) + 1)
+
+typedef struct {
+    uint8_t mask[16];
+    uint32_t source, target;
+} cm_move;
+
+typedef struct {
+    uint64_t pointer;
+    uint32_t id;
+} cm_cached;
+
+/* The entry of the cache that has a pointer, or else the one to put it in. Each has two places. */
+static inline cm_cached *cm_cache_entry(cm_cached *cache, uint64_t pointer) {
+    cm_cached *first = cache + (pointer * UINT64_C(0x9E3779B97F4A7C15) >> (64 - CM_CACHE_BITS));
+    if (__builtin_expect(first->pointer == pointer, 1)) return first;
+    return first + (first->pointer != 0);
+}
+
+typedef struct {
+    const uint8_t *record;
+    uint8_t *row;
+    int64_t last_start;
+    int tidy; /* Whether the rows' first two words are still valid times, in order. */
+} cm_cursor;
+
+typedef struct {
+    const cm_move *moves;
+    size_t stride, row_size;
+    cm_cached *cache; /* Null if there is no string. */
+    size_t string_source, string_target;
+} cm_run;
+
+static inline __attribute__((always_inline)) void cm_copy_unrolled(
+    const size_t move_count, const cm_run run, cm_cursor *cursor, size_t most
+) {
+    cm_vector masks[CM_MOST_MOVES];
+    size_t sources[CM_MOST_MOVES], targets[CM_MOST_MOVES];
+    _Pragma("GCC unroll 12") for (size_t i = 0; i < move_count; i++) {
+        memcpy(&masks[i], run.moves[i].mask, 16);
+        sources[i] = run.moves[i].source;
+        targets[i] = run.moves[i].target;
+    }
+    const uint8_t *record = cursor->record;
+    uint8_t *row = cursor->row;
+    uint64_t last_start = cursor->last_start, disorder = 0;
+    const uint32_t kind = cm_load32(record);
+    for (; most && cm_load32(record) == kind; most--) {
+        uint32_t id = 0;
+        __builtin_prefetch(record + 1024);
+        __builtin_prefetch(row + 1024, 1);
+        if (run.cache) {
+            uint64_t pointer = cm_load64(record + run.string_source);
+            const cm_cached *entry = cm_cache_entry(run.cache, pointer);
+            if (entry->pointer != pointer) break;
+            id = entry->id;
+        }
+        _Pragma("GCC unroll 12") for (size_t i = 0; i < move_count; i++) {
+            cm_vector value;
+            memcpy(&value, record + sources[i], 16);
+            value &= masks[i];
+            memcpy(row + targets[i], &value, 16);
+        }
+        if (run.cache) cm_store32(row + run.string_target, id);
+        /* The top bit is set if a time is negative, before the one that it should follow, or 0. */
+        uint64_t start = cm_load64(row), end = cm_load64(row + 8);
+        disorder |= (start - last_start) | (end - start) | (start - 1) | start | end;
+        last_start = start;
+        record += run.stride;
+        row += run.row_size;
+    }
+    *cursor = (cm_cursor){record, row, last_start, cursor->tidy && !(disorder >> 63)};
+}
+
+/* Copy up to `most` records. Stops early at another kind, or at a string that is not cached. */
+static inline void cm_copy_run(size_t move_count, cm_run run, cm_cursor *cursor, size_t most) {
+#define CM_CASE(n) case n: cm_copy_unrolled(n, run, cursor, most); break;
+    switch (move_count) {
+        CM_CASE(1) CM_CASE(2) CM_CASE(3) CM_CASE(4) CM_CASE(5) CM_CASE(6)
+        CM_CASE(7) CM_CASE(8) CM_CASE(9) CM_CASE(10) CM_CASE(11) CM_CASE(12)
+    }
+#undef CM_CASE
+}
+
+#endif

@@ -1,0 +1,1 @@
+"""Native remedies for the faults that `cupti.quirks` lists. `entry` is the way in."""

@@ -1,0 +1,1 @@
+"""Cutting what was recorded into self-contained batches."""

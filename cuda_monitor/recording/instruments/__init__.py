@@ -1,0 +1,1 @@
+"""Sources of rows other than CUPTI's own records."""

@@ -1,0 +1,1 @@
+"""The process's one use of CUPTI, which all recordings share."""
