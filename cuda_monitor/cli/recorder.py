@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import socket
 import threading
 import time
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import cuda_monitor
+from cuda_monitor.cli import roster, termination
 from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import driver
 from cuda_monitor.cli.settings import Settings
 from cuda_monitor.cli.sink import Sink
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from cuda_monitor.live import Watch
 
 _PORTS_TO_TRY = 64
+_SIGNAL_TIMEOUT = 2.0
+"""How long a process that a signal is ending waits for the GPU to finish its work."""
 
 _recorders: dict[int, _Recorder] = {}
 """By process id: what a forked child inherits is not its own."""
@@ -51,10 +55,12 @@ def _finish_and_exit(status: int) -> NoReturn:
 class _Recorder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._lock = threading.RLock()
+        self._lock: Any = threading.RLock()
         self._started = False
         self._over = threading.Event()
         self._monitor: Monitor | Watch | None = None
+        self._flight_recorder: Watch | None = None
+        self._dumped_for: set[signal.Signals] = set()
         self._sink: Sink | None = None
         self._port_claim: socket.socket | None = None
         # The child of a recording process is started on spec. Most such children never use CUDA.
@@ -87,11 +93,33 @@ class _Recorder:
             monitor, self._monitor = self._monitor, None
             if monitor is None:
                 return
-            with self._reporting("was not recorded to its end"):
-                monitor.stop(timeout=EXIT_TIMEOUT)
-            if self._sink is not None:
-                with self._reporting("could not close its trace"):
-                    self._sink.close()
+            try:
+                with self._reporting("was not recorded to its end"):
+                    monitor.stop(timeout=_SIGNAL_TIMEOUT if termination.fatal() else EXIT_TIMEOUT)
+                if self._sink is not None:
+                    with self._reporting("could not close its trace"):
+                        self._sink.close()
+                self._dump_for_signals()
+            finally:
+                termination.release()
+
+    def _on_signal(self) -> None:
+        if termination.fatal():
+            self.finish()
+        else:  # The program has a handler, which decides whether it ends.
+            with self._lock:
+                self._dump_for_signals()
+
+    def _dump_for_signals(self) -> None:
+        """Dump once for each signal, which often comes twice: from a scheduler and a launcher."""
+        for received in termination.take_requests_to_end():
+            if self._flight_recorder is None or received in self._dumped_for:
+                continue
+            self._dumped_for.add(received)
+            with self._reporting("could not dump its flight recorder"):
+                dump = self._flight_recorder.dump()
+                (dump / "report.txt").write_text(f"The process received {received.name}.\n")
+                say(f"process {os.getpid()} received {received.name}. Its last records: {dump}")
 
     def _keep_time(self, delay: float) -> None:
         if delay > 0 and not self._over.wait(delay):
@@ -112,11 +140,15 @@ class _Recorder:
             options["metrics_port"] = self._claim_port(options["metrics_port"])
         if settings.watch:
             self._monitor = watch = cuda_monitor.Watch(settings.preset, **options).start()
+            if "dump_dir" in options:
+                self._flight_recorder = watch
             if watch.metrics_url:
                 say(f"process {os.getpid()} serves metrics at {watch.metrics_url}")
         else:
             self._monitor = Monitor(settings.preset, **options).start()
         atexit.register(finish)  # Again, so as to run before the monitor's own exit handler.
+        roster.join(settings.roster)
+        termination.guard(self._on_signal, lambda: not self._lock._is_owned())
 
     def _claim_port(self, base: int) -> int:
         """The first port from `base + LOCAL_RANK` that no other recorded process has taken."""

@@ -10,11 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
-from cuda_monitor import formats
 from cuda_monitor._errors import UsageError
 from cuda_monitor.cli import job, output
 from cuda_monitor.cli.arguments import count
-from cuda_monitor.cli.inputs import PATH_HELP, load_one
+from cuda_monitor.cli.inputs import PATH_HELP, find, load_one_of
 from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.display.report import TRACE_SECTIONS, Report, of_trace
 from cuda_monitor.display.report.page import page
@@ -63,9 +62,9 @@ def build(
     path: str, rank: int | None = None, workers: int | None = None, scheduler: str | None = None
 ) -> tuple[Report, Tables | None]:
     """The report on what is at `path` and, if that is one trace, its tables."""
-    traces = formats.find_traces(path)
+    traces = find(path)
     if len(traces) == 1 or rank is not None:
-        tables = load_one(path, rank)
+        tables = load_one_of(traces, path, rank)
         return of_trace(tables), tables
     pool = job.dask_executor(scheduler) if scheduler else job.local_executor(workers, len(traces))
     with pool as executor, progress("Reading ranks") as advance:

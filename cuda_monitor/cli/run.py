@@ -18,8 +18,10 @@ from pathlib import Path
 from typing import Any
 
 import cuda_monitor
+from cuda_monitor import formats
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import import_optional
+from cuda_monitor.cli import attempts, roster
 from cuda_monitor.cli.arguments import count, non_negative, positive
 from cuda_monitor.cli.settings import Settings
 from cuda_monitor.cli.supervisor import Supervisor, end_like
@@ -66,7 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="what to record (default: default)",
     )
     add("-o", "--output", type=Path, metavar="DIR", help="the job folder (default: a new one here)")
-    add("--append", action="store_true", help="add to a job folder that is not empty")
+    add("--append", action="store_true", help="add to the job folder's latest attempt")
     add("--delay", type=non_negative, default=0.0, metavar="S", help="wait this long to record")
     add("--duration", type=positive, metavar="S", help="record each process for this long")
     add("--eager", action="store_true", help="record from each interpreter's start")
@@ -82,7 +84,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     command = _command(args.program, args.module)
     environment = dict(os.environ)
-    with Supervisor() as supervisor:
+    with Supervisor() as supervisor, roster.create() as members:
         watch = _watch_options(args)
         folder = _job_folder(args, command) if args.output or not watch else None
         problem = _why_no_recording()
@@ -96,8 +98,10 @@ def execute(args: argparse.Namespace) -> int:
             eager=args.eager,
             watch=watch,
             known_problem=problem,
+            roster=members,
         )
         status = supervisor.run(command, environment | settings.environment())
+        supervisor.wait_for_saving(lambda: roster.has_members(members))
     if folder is not None:
         try:
             _conclude(folder, args, problem)
@@ -144,8 +148,9 @@ def _job_folder(args: argparse.Namespace, command: list[str]) -> Path:
         name = command[2] if args.module else Path((scripts or command)[0]).stem
         label = re.sub(r"[^\w.-]", "_", name)[:60]
         folder = Path(f"cuda-monitor-{label}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    if folder.is_dir() and any(folder.iterdir()) and not args.append:
-        raise UsageError(f"{folder} is not empty. Choose another --output, or add --append.")
+    if folder.is_dir() and formats.identify(folder) == "saved":
+        raise UsageError(f"{folder} is a single trace, not a job folder. Choose another --output.")
+    folder = attempts.destination(folder, append=args.append)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise UsageError(
@@ -165,7 +170,7 @@ def _why_no_recording() -> str:
 
 
 def _conclude(folder: Path, args: argparse.Namespace, problem: str) -> None:
-    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    size = sum(path.stat().st_size for path in folder.glob("*/**/*") if path.is_file())
     if not size:
         when = " while recording was on" if args.delay or args.duration else ""
         say(f"nothing was recorded: {problem or f'no Python process was seen to use CUDA{when}.'}")

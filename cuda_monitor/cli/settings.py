@@ -27,6 +27,8 @@ class Settings:
     """Options for `Watch`. Empty for a plain `Monitor`."""
     known_problem: str = ""
     """A reason for not recording that the user has been told already."""
+    roster: str = ""
+    """Where the process makes itself known to `cuda-monitor run`."""
 
     def environment(self) -> dict[str, str]:
         """The variables that make a Python process, and its children, record."""

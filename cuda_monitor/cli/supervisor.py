@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
-_FORWARDED = {
-    signal.SIGALRM,
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
+from cuda_monitor.cli import termination
+from cuda_monitor.cli.terminal import say
+
+_FORWARDED = termination.SIGNALS - {signal.SIGPIPE}
 _HELD = _FORWARDED | {signal.SIGCHLD}
 _PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.05
+_SECONDS_BEFORE_EXPLAINING = 3
 
 # A signal from a terminal, `timeout` or a scheduler goes to the whole process group, and must not
 # reach the program a second time through us. Nothing in a signal tells how it was addressed, so a
@@ -41,6 +40,7 @@ class Supervisor:
     """
 
     _mask: Iterable[int]
+    _last_group_signal = -math.inf
 
     def __enter__(self) -> Self:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
@@ -70,10 +70,34 @@ class Supervisor:
                 received = signal.sigtimedwait(_HELD, 1.0)
                 if received is None or received.si_signo == signal.SIGCHLD:
                     continue
-                to_group = _also_received(witness, received.si_signo)
+                to_group = self._went_to_group(witness, received.si_signo)
                 if not (to_group and os.getpgid(program.pid) == os.getpgrp()):
                     program.send_signal(received.si_signo)
+            # The program can die of a signal before this process has been sent its own.
+            patience = _POLL_SECONDS if program.returncode != 0 else 0
+            if received := signal.sigtimedwait(_FORWARDED, patience):
+                self._went_to_group(witness, received.si_signo)
         return program.returncode
+
+    def wait_for_saving(self, is_recording: Callable[[], bool]) -> None:
+        """After a signal to the whole job, wait for the recording processes to end too.
+
+        A shell between them and this process dies at once. If this one followed it, a scheduler
+        or a container would kill the others in the middle of saving.
+        """
+        deadline = self._last_group_signal + termination.LONGEST_DELAY
+        explain_at = time.monotonic() + _SECONDS_BEFORE_EXPLAINING
+        while time.monotonic() < deadline and is_recording():
+            if time.monotonic() >= explain_at:
+                explain_at = math.inf
+                say("waiting for the job's other processes to save. Press Ctrl-C to stop waiting.")
+            if signal.sigtimedwait([signal.SIGINT], _POLL_SECONDS):
+                return
+
+    def _went_to_group(self, witness: subprocess.Popen[bytes], number: int) -> bool:
+        if to_group := _also_received(witness, number):
+            self._last_group_signal = time.monotonic()
+        return to_group
 
 
 def _also_received(witness: subprocess.Popen[bytes], number: int) -> bool:

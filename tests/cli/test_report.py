@@ -116,7 +116,7 @@ def test_a_process_without_a_rank_shows_a_dash(cli, tmp_path):
         ("run -- no-such-launcher", "no command named"),
         ("run sh", "Put -- before it"),
         ("run --duration 0 notes.txt", "above 0"),
-        ("run -o trace notes.txt", "--append"),
+        ("run -o trace notes.txt", "not a job folder"),
         ("run -o notes.txt/job notes.txt", "not a folder"),
         ("run --dump-signal USR9 notes.txt", "not a signal"),
         ("run --slow-factor 5 notes.txt", "--dump-dir"),

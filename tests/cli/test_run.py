@@ -116,7 +116,7 @@ def test_each_child_that_uses_cuda_has_its_own_trace(run, library, method):
     assert done.stderr.count("\n") == 1
 
 
-def test_terminating_a_pool_loses_nothing_and_tasks_see_no_handler(run):
+def test_terminating_a_pool_loses_nothing_and_tasks_see_no_handler(run, tmp_path):
     source = """
         import multiprocessing, signal, torch
 
@@ -127,9 +127,10 @@ def test_terminating_a_pool_loses_nothing_and_tasks_see_no_handler(run):
         with multiprocessing.get_context("fork").Pool(1) as pool:
             print(pool.map(work, [3, 4], chunksize=1))
     """
-    done, (trace,) = run(source, "--quiet")
+    done, (trace,) = run(source, "-q", "-o", "cuda-monitor-main-pool", "--dump-dir", "dumps")
     assert done.stdout == "[True, True]\n"
     assert (len(trace.kernels), trace.info.finished) == (7, True)
+    assert not (tmp_path / "dumps").exists()
 
 
 def test_a_process_that_only_imports_a_framework_pays_nothing_and_leaves_nothing(run):

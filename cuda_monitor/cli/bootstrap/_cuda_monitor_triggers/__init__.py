@@ -42,7 +42,6 @@ def install() -> None:
         {
             **dict.fromkeys([*libraries.UNANNOUNCED, *libraries.WATCHERS], _watch_library),
             "nvtx": lambda module: _route_nvtx(),
-            "multiprocessing.pool": _watch_pool,
         },
     )
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
@@ -95,12 +94,6 @@ def _watch_library(module: ModuleType) -> None:
         libraries.WATCHERS[module.__name__](module, _start)
     except (AttributeError, KeyError):  # No watcher, or a release that it does not fit.
         _start_eagerly()
-
-
-def _watch_pool(pool: ModuleType) -> None:
-    from . import pools
-
-    pools.finish_on_terminate(pool, lambda: getattr(sys.modules.get(_RECORDER), "finish", None))
 
 
 def _before_fork() -> None:

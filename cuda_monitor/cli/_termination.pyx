@@ -1,0 +1,204 @@
+"""Puts off a signal that would end the process, until its records have been saved.
+
+The handler is native for two reasons. A Python handler never runs while the main thread is in a
+long native call. And the program would find it with `signal.getsignal`, and might call it from a
+handler of its own that means to go on.
+"""
+
+from libc cimport errno
+from libc.signal cimport SIG_DFL, SIG_IGN, raise_, sig_atomic_t
+from posix.signal cimport (
+    SA_ONSTACK,
+    SA_RESTART,
+    SA_SIGINFO,
+    SIG_UNBLOCK,
+    sigaction,
+    sigaction_t,
+    sigaddset,
+    sigemptyset,
+    siginfo_t,
+    sigprocmask,
+    sigset_t,
+)
+from posix.time cimport nanosleep, timespec
+from posix.types cimport pid_t
+from posix.unistd cimport _exit, getpid
+
+
+ctypedef int (*PendingCall)(void*) noexcept
+
+cdef extern from "Python.h":
+    int Py_AddPendingCall(PendingCall, void*) nogil
+
+cdef extern from "<signal.h>":
+    enum: NSIG
+
+cdef extern from "<semaphore.h>" nogil:
+    ctypedef struct sem_t:
+        pass
+
+    int sem_init(sem_t*, int, unsigned int)
+    int sem_post(sem_t*)
+    int sem_wait(sem_t*)
+
+cdef enum:
+    # Saving needs the GIL. If a native call keeps it for this long, the process ends unsaved.
+    SECONDS_FOR_THE_GIL = 5
+    # The program's main thread is paused for this long at most: saving may need one of its locks.
+    SECONDS_OF_PAUSE = 5
+    SECONDS_IN_ALL = 20
+
+LONGEST_DELAY = SECONDS_IN_ALL
+
+ctypedef void (*SimpleHandler)(int) noexcept nogil
+ctypedef void (*DetailedHandler)(int, siginfo_t*, void*) noexcept nogil
+
+cdef sigaction_t[NSIG] replaced  # What the program had set for each signal.
+cdef volatile sig_atomic_t[NSIG] arrived
+cdef volatile pid_t[NSIG] senders
+cdef volatile pid_t guarded_process = 0  # A forked child has the handlers, but not the threads.
+cdef volatile sig_atomic_t fatal_signal = 0
+cdef volatile sig_atomic_t python_runs = 0
+cdef sem_t any_arrival, fatal_arrival
+cdef object may_pause = None
+
+
+cdef void handle(int number, siginfo_t* info, void* context) noexcept nogil:
+    global fatal_signal
+    cdef int saved_errno = errno.errno
+    cdef sigaction_t* theirs = &replaced[number]
+    cdef bint is_guarded = guarded_process == getpid()
+    # A native handler that was set later may call this one. Then it decides, and this one does not.
+    cdef bint is_fatal = theirs.sa_handler == SIG_DFL and is_installed(number)
+    if is_guarded:
+        senders[number] = info.si_pid if info else 0
+        arrived[number] = 1
+        if is_fatal and not fatal_signal:
+            fatal_signal = number
+            sem_post(&fatal_arrival)
+            # This takes a lock of Python's, which the interrupted thread could in theory hold. The
+            # line above has already made sure that the process ends even then.
+            Py_AddPendingCall(pause_main_thread, NULL)
+        sem_post(&any_arrival)
+    elif is_fatal:
+        end_by(number)
+    errno.errno = saved_errno
+    if theirs.sa_handler == SIG_DFL:
+        return
+    if theirs.sa_flags & SA_SIGINFO:
+        (<DetailedHandler><void*>theirs.sa_sigaction)(number, info, context)
+    else:
+        (<SimpleHandler><void*>theirs.sa_handler)(number)
+
+
+cdef bint is_installed(int number) noexcept nogil:
+    cdef sigaction_t current
+    sigaction(number, NULL, &current)
+    return <void*>current.sa_sigaction == <void*>handle
+
+
+cdef void end_by(int number) noexcept nogil:
+    """End the process as the signal would have without a handler."""
+    cdef sigaction_t default
+    default.sa_handler = SIG_DFL
+    default.sa_flags = 0
+    sigemptyset(&default.sa_mask)
+    sigaction(number, &default, NULL)
+    cdef sigset_t only_this
+    sigemptyset(&only_this)
+    sigaddset(&only_this, number)
+    sigprocmask(SIG_UNBLOCK, &only_this, NULL)
+    raise_(number)
+    _exit(128 + number)
+
+
+cdef void sleep_through_signals(int seconds) noexcept nogil:
+    cdef timespec left
+    left.tv_sec = seconds
+    left.tv_nsec = 0
+    while nanosleep(&left, &left):
+        pass
+
+
+cdef int pause_main_thread(void* unused) noexcept:
+    """Keep the program from running on after a signal that should have ended it."""
+    global python_runs
+    python_runs = 1
+    if may_pause():
+        with nogil:
+            sleep_through_signals(SECONDS_OF_PAUSE)
+    return 0
+
+
+def guard(may_pause_main_thread):
+    """Put off fatal signals from now on. Threads must call `wait` and `enforce_deadline`."""
+    global fatal_signal, guarded_process, may_pause, python_runs
+    may_pause = may_pause_main_thread
+    fatal_signal = python_runs = 0
+    take_arrivals()
+    sem_init(&any_arrival, 0, 0)
+    sem_init(&fatal_arrival, 0, 0)
+    guarded_process = getpid()
+
+
+def release():
+    """Put off no more signals, and end the process if one has been put off."""
+    global guarded_process
+    if guarded_process == getpid():
+        guarded_process = 0
+        if fatal_signal:
+            end_by(fatal_signal)
+
+
+def intercept(int number, bint even_if_handled):
+    """Stand in for a signal's default action, or in front of its handler. An ignored one stays."""
+    cdef sigaction_t action
+    if sigaction(number, NULL, &action):
+        raise ValueError(f"{number} is not a signal")
+    if action.sa_handler == SIG_IGN or is_installed(number):
+        return
+    if action.sa_handler != SIG_DFL and not even_if_handled:
+        return
+    replaced[number] = action
+    if action.sa_handler == SIG_DFL:
+        action.sa_flags = SA_RESTART | SA_ONSTACK
+    action.sa_flags |= SA_SIGINFO
+    action.sa_sigaction = handle
+    sigaction(number, &action, NULL)
+
+
+def wait():
+    """Wait until a signal has arrived."""
+    global python_runs
+    with nogil:
+        while sem_wait(&any_arrival):
+            pass
+    if fatal_signal:
+        python_runs = 1
+
+
+def enforce_deadline():
+    """Wait for a fatal signal, and end the process if saving has not done so in time."""
+    with nogil:
+        while sem_wait(&fatal_arrival):
+            pass
+        sleep_through_signals(SECONDS_FOR_THE_GIL)
+        if python_runs:
+            sleep_through_signals(SECONDS_IN_ALL - SECONDS_FOR_THE_GIL)
+        end_by(fatal_signal)
+
+
+def take_arrivals():
+    """The signals that have arrived since the last call, each with the process that sent it."""
+    cdef int number
+    found = {}
+    for number in range(1, NSIG):
+        if arrived[number]:
+            arrived[number] = 0
+            found[number] = senders[number]
+    return found
+
+
+def fatal():
+    """The signal that has been put off, or 0."""
+    return fatal_signal
