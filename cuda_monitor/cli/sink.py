@@ -54,7 +54,8 @@ class Sink:
             self._writer.write(tables)
         except (Error, OSError) as error:
             self._failed = True
-            say(f"process {os.getpid()} goes on without saving its trace: {error}")
+            reason = error.strerror if isinstance(error, OSError) and not error.filename else None
+            say(f"process {os.getpid()} goes on without saving its trace: {reason or error}")
 
     def close(self) -> None:
         """Close the trace, if there is one."""

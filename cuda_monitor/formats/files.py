@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gzip
 import io
 import os
@@ -16,6 +17,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 TEMPORARY = ".unfinished-"
 """Prefix of whatever is still being written. Readers of Parquet folders skip such names."""
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class ExistsError(UsageError, FileExistsError):
@@ -42,14 +44,37 @@ def already_exists(path: Path) -> ExistsError:
     )
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Create or replace a file, so that a reader sees all of the data or none."""
+    draft = temporary(path.parent)
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 @contextmanager
-def creating(path: Path) -> Iterator[None]:
-    """Report a failure to create `path` as the caller's mistake."""
+def reporting_a_full_disk(path: Path) -> Iterator[None]:
+    """Name `path` in the error for a full disk, in place of a draft's name or of none."""
     try:
         yield
-    except UsageError:
-        raise
     except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        reason = f"{os.strerror(error.errno)}. Make room, or choose another path"
+        raise OSError(error.errno, reason, str(path)) from error
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[None]:
+    """Report a failure to create `path` as the caller's mistake, unless the disk is full."""
+    try:
+        with reporting_a_full_disk(path):
+            yield
+    except OSError as error:
+        if isinstance(error, UsageError) or error.errno in _NO_ROOM:
+            raise
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
@@ -66,8 +91,9 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
         draft = temporary(target.parent)
         draft.touch()
     try:
-        yield draft
-        draft.replace(target)
+        with reporting_a_full_disk(path):
+            yield draft
+            draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -216,6 +216,15 @@ def write(folder: Path, number: int, pieces: Iterator[pa.Table]) -> None:
         part.abandon()
 
 
+def content(pieces: Sequence[pa.Table]) -> pa.Buffer:
+    """The bytes of a part that holds the encoded pieces, a row group each."""
+    stream = pa.BufferOutputStream()
+    with _parquet_writer(stream, pieces[0].schema) as writer:
+        for piece in pieces:
+            writer.write_table(piece, row_group_size=2 * GROUP_ROWS)
+    return stream.getvalue()
+
+
 def encode_groups(table: str, rows: Rows, strings: Sequence[str]) -> Iterator[pa.Table]:
     """`encode` of each row group."""
     return (encode(table, group, strings) for group in slices(rows, GROUP_ROWS))

@@ -22,17 +22,26 @@ def save_folder(tables: Tables, path: Path, overwrite: bool) -> None:
     with files.creating(path):
         draft.mkdir(parents=True)
     try:
-        _write_trace(tables, draft)
-        if not existed:
-            draft.rename(path)
-            return
-        targets.remove_files(path)
-        for file in sorted(draft.glob("*/*")):
-            (path / file.parent.name).mkdir(exist_ok=True)
-            file.replace(path / file.relative_to(draft))
-        (draft / manifest.NAME).replace(path / manifest.NAME)
+        with files.reporting_a_full_disk(path):
+            _write_trace(tables, draft)
+            if existed:
+                targets.remove_files(path)
+                _move_files(draft, path)
+            else:
+                draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move_files(draft: Path, path: Path) -> None:
+    """Only rename, which needs no room on the disk: the old trace is gone by now."""
+    for folder in [entry for entry in draft.iterdir() if entry.is_dir()]:
+        if (path / folder.name).exists():  # It holds files of the user's.
+            for file in list(folder.iterdir()):
+                file.replace(path / folder.name / file.name)
+        else:
+            folder.rename(path / folder.name)
+    (draft / manifest.NAME).replace(path / manifest.NAME)
 
 
 def save_zip(tables: Tables, path: Path, overwrite: bool) -> None:

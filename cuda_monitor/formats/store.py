@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.formats import files, manifest, parts, targets
+from cuda_monitor.formats import disk, files, manifest, parts, targets
+from cuda_monitor.formats.libraries import pa
 from cuda_monitor.formats.manifest import Manifest
 from cuda_monitor.tables import Health, Info, Rows, Tables, concat
 
@@ -37,6 +40,7 @@ class TraceWriter:
         self._rows: Counter[str] = Counter()
         self._totals: Tables | None = None
         self._context: set[str] = set()
+        disk.chosen_reserve()  # A mistake in it is reported before anything is recorded.
         targets.check_target(self.path, overwrite)
         with files.creating(self.path):
             if overwrite and manifest.is_ours(self.path):
@@ -44,25 +48,24 @@ class TraceWriter:
             self._create()
 
     def write(self, tables: Tables) -> None:
-        """Add a batch. After an `OSError`, the earlier batches still load."""
+        """Add a batch, unless the disk is nearly full.
+
+        After an `OSError`, the earlier batches still load, and the trace's health gives the cause.
+        """
         if self._closed or self._failure:
             raise UsageError(f"The trace {self.path} is closed, so it takes no more batches.")
         if os.getpid() != self._pid:
             return
         batch = Tables(health=tables.health, info=tables.info)
         self._totals = concat([self._totals, batch]) if self._totals else batch
-        filled = {table: rows for table, rows in tables.arrays.items() if len(rows)}
         try:
-            for table, rows in filled.items():
-                if table not in self._streams:
-                    self._streams[table] = _TableStream(self.path / table)
-                self._streams[table].append(table, rows, tables.strings)
-                self._rows[table] += len(rows)
-            self._replace_context(tables)
+            self._write_rows(tables)
             self._write_manifest(finished=False)
         except BaseException as error:
             self._failure = f"Writing stopped early: {_reason(error)}."
             self._abandon_merges()
+            with suppress(OSError):
+                self._write_manifest(finished=False)
             raise
 
     def close(self) -> None:
@@ -76,8 +79,9 @@ class TraceWriter:
         else:
             try:
                 self._write_manifest(finished=True)
-                for stream in self._streams.values():
-                    stream.merge()
+                with suppress(OSError):  # The small parts hold the same rows.
+                    for stream in self._streams.values():
+                        stream.merge()
             finally:
                 self._abandon_merges()
 
@@ -90,31 +94,63 @@ class TraceWriter:
         except FileExistsError:
             raise files.already_exists(self.path) from None
 
-    def _replace_context(self, tables: Tables) -> None:
-        filled = {table for table, rows in tables.context.items() if len(rows)}
-        for table in filled:
-            folder = self.path / (manifest.CONTEXT + table)
-            parts.write(
-                folder, 0, parts.encode_groups(table, tables.context[table], tables.strings)
-            )
-        for table in self._context - filled:
+    def _write_rows(self, tables: Tables) -> None:
+        """Encode everything first, so that a batch for which there is no room is left out whole."""
+        added = [
+            _SmallPart.of(table, piece, tables.strings)
+            for table, rows in tables.arrays.items()
+            if len(rows)
+            for piece in parts.slices(rows, 8 * parts.GROUP_ROWS)
+        ]
+        context = {
+            table: _SmallPart.of(table, rows, tables.strings).content
+            for table, rows in tables.context.items()
+            if len(rows)
+        }
+        if added:
+            # The rows are on the disk twice until their parts are merged.
+            needed = 2 * sum(len(part.content) for part in added) + sum(map(len, context.values()))
+            disk.require_room(self.path, needed)
+        for part in added:
+            if part.table not in self._streams:
+                self._streams[part.table] = _TableStream(self.path / part.table)
+            self._streams[part.table].append(part)
+            self._rows[part.table] += sum(group.num_rows for group in part.groups)
+        self._replace_context(context)
+
+    def _replace_context(self, contents: Mapping[str, pa.Buffer]) -> None:
+        for table, content in contents.items():
+            _write_part(self.path / (manifest.CONTEXT + table), 0, content)
+        for table in self._context - contents.keys():
             shutil.rmtree(self.path / (manifest.CONTEXT + table))
-        self._context = filled
+        self._context = set(contents)
 
     def _write_manifest(self, *, finished: bool) -> None:
         totals = self._totals or Tables()
         info = replace(totals.info, finished=finished and totals.info.finished)
         health = totals.health + Health(notes=(self._failure,) if self._failure else ())
-        draft = files.temporary(self.path)
+        data = Manifest(info, health, self._rows).encode()
         try:
-            draft.write_bytes(Manifest(info, health, self._rows).encode())
-            draft.replace(self.path / manifest.NAME)
-        finally:
-            draft.unlink(missing_ok=True)
+            files.write_whole(self.path / manifest.NAME, data)
+        except OSError:
+            _write_in_place(self.path / manifest.NAME, data)
 
     def _abandon_merges(self) -> None:
         for stream in self._streams.values():
             stream.abandon()
+
+
+class _SmallPart(NamedTuple):
+    """Rows of one batch, ready to be written."""
+
+    table: str
+    groups: list[pa.Table]
+    content: pa.Buffer
+
+    @classmethod
+    def of(cls, table: str, rows: Rows, strings: Sequence[str]) -> _SmallPart:
+        groups = list(parts.encode_groups(table, rows, strings))
+        return cls(table, groups, parts.content(groups))
 
 
 class _TableStream:
@@ -130,20 +166,18 @@ class _TableStream:
         self._merged: parts.PartWriter | None = None
         self._first = self._next = 0
 
-    def append(self, table: str, rows: Rows, strings: Sequence[str]) -> None:
-        for group in parts.slices(rows, 8 * parts.GROUP_ROWS):
-            encoded = list(parts.encode_groups(table, group, strings))
-            stored = encoded[0].schema
-            if self._merged is not None and not self._merged.schema.equals(stored, True):
-                self.merge(sync=True)
-            parts.write(self._folder, self._next, iter(encoded))
-            self._next += 1
-            if self._merged is None:
-                self._merged = parts.PartWriter(self._folder, stored)
-            for piece in encoded:
-                self._merged.add(piece)
-            if self._next - self._first >= PART_BATCHES or self._merged.size >= PART_BYTES:
-                self.merge(sync=True)
+    def append(self, part: _SmallPart) -> None:
+        stored = part.groups[0].schema
+        if self._merged is not None and not self._merged.schema.equals(stored, check_metadata=True):
+            self.merge(sync=True)
+        _write_part(self._folder, self._next, part.content)
+        self._next += 1
+        if self._merged is None:
+            self._merged = parts.PartWriter(self._folder, stored)
+        for group in part.groups:
+            self._merged.add(group)
+        if self._next - self._first >= PART_BATCHES or self._merged.size >= PART_BYTES:
+            self.merge(sync=True)
 
     def merge(self, *, sync: bool = False) -> None:
         if self._merged is not None and self._next - self._first > 1:
@@ -158,7 +192,23 @@ class _TableStream:
         self._merged, self._first = None, self._next
 
 
+def _write_part(folder: Path, number: int, content: pa.Buffer) -> None:
+    folder.mkdir(exist_ok=True)
+    files.write_whole(folder / parts.name(number, number), content)
+
+
+def _write_in_place(path: Path, text: bytes) -> None:
+    """Rewrite a file in the blocks that it has, which a disk with no room left still allows."""
+    with path.open("r+b", buffering=0) as file:
+        old_size = os.fstat(file.fileno()).st_size
+        if len(text) > old_size:
+            # Spaces leave the old text valid if there is room for only some of them.
+            os.pwrite(file.fileno(), b" " * (len(text) - old_size), old_size)
+            if os.fstat(file.fileno()).st_size < len(text):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        file.write(text.ljust(old_size))
+
+
 def _reason(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
-    return str(error) or type(error).__name__
+    text = error.strerror if isinstance(error, OSError) else None
+    return (text or str(error) or type(error).__name__).removesuffix(".")
