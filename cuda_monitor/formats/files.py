@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cuda_monitor._errors import UsageError
+from cuda_monitor.formats import manifest
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 TEMPORARY = ".unfinished-"
 """Prefix of whatever is still being written. Readers of Parquet folders skip such names."""
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class ExistsError(UsageError, FileExistsError):
@@ -60,7 +61,7 @@ def reporting_a_full_disk(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
         reason = f"{os.strerror(error.errno)}. Make room, or choose another path"
         raise OSError(error.errno, reason, str(path)) from error
@@ -73,7 +74,7 @@ def creating(path: Path) -> Iterator[None]:
         with reporting_a_full_disk(path):
             yield
     except OSError as error:
-        if isinstance(error, UsageError) or error.errno in _NO_ROOM:
+        if isinstance(error, UsageError) or error.errno in NO_ROOM:
             raise
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
@@ -87,15 +88,28 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
         if path.exists() and not overwrite:
             raise already_exists(path)
         target = Path(os.path.realpath(path))
+        if target.name == manifest.NAME and manifest.is_ours(target.parent):
+            raise ExistsError(f"{path} belongs to a saved trace. Choose another path.")
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = temporary(target.parent)
         draft.touch()
     try:
         with reporting_a_full_disk(path):
             yield draft
+            if not overwrite:
+                _reserve_name(target, draft)
             draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _reserve_name(target: Path, draft: Path) -> None:
+    """Refuse a name that another process has taken while the draft was being written."""
+    try:
+        target.hardlink_to(draft)
+    except OSError:  # Either the name is taken, or this file system has no hard links.
+        if target.exists():
+            raise already_exists(target) from None
 
 
 @contextmanager

@@ -16,32 +16,32 @@ from cuda_monitor.tables import Tables
 
 def save_folder(tables: Tables, path: Path, overwrite: bool) -> None:
     """Save a whole trace. An old one is deleted only once the new one is written."""
-    targets.check_target(path, overwrite)
-    existed = path.exists()
-    draft = files.temporary(path if existed else path.parent)
-    with files.creating(path):
-        draft.mkdir(parents=True)
+    claim = targets.claim_folder(path, overwrite)
+    draft = files.temporary(path)
     try:
+        with files.creating(path):
+            draft.mkdir()
         with files.reporting_a_full_disk(path):
             _write_trace(tables, draft)
-            if existed:
-                targets.remove_files(path)
-                _move_files(draft, path)
-            else:
-                draft.rename(path)
+            claim.check()
+            targets.remove_parts(path, keep=draft)
+            _move_files(draft, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        claim.release()
+        claim.remove_created_folders()
 
 
 def _move_files(draft: Path, path: Path) -> None:
     """Only rename, which needs no room on the disk: the old trace is gone by now."""
-    for folder in [entry for entry in draft.iterdir() if entry.is_dir()]:
+    # The manifest goes first. If the process dies here, it tells which rows are missing.
+    (draft / manifest.NAME).replace(path / manifest.NAME)
+    for folder in list(draft.iterdir()):
         if (path / folder.name).exists():  # It holds files of the user's.
             for file in list(folder.iterdir()):
                 file.replace(path / folder.name / file.name)
         else:
             folder.rename(path / folder.name)
-    (draft / manifest.NAME).replace(path / manifest.NAME)
 
 
 def save_zip(tables: Tables, path: Path, overwrite: bool) -> None:

@@ -16,7 +16,7 @@ from cuda_monitor._errors import UsageError
 from cuda_monitor.formats import disk, files, manifest, parts, targets
 from cuda_monitor.formats.libraries import pa
 from cuda_monitor.formats.manifest import Manifest
-from cuda_monitor.tables import Health, Info, Rows, Tables, concat
+from cuda_monitor.tables import Health, Rows, Tables, concat
 
 PART_BYTES = 128 << 20
 """A part is closed once it is this large."""
@@ -27,8 +27,8 @@ PART_BATCHES = 512
 class TraceWriter:
     """Streams batches to a saved trace, which loads whenever the process dies.
 
-    The constructor refuses a path that is taken or unwritable. Of the batches' context, only the
-    latest is kept: the earlier ones' rows are those of their neighbours.
+    The constructor refuses a path that is taken, being written or unwritable. Of the batches'
+    context, only the latest is kept: the earlier ones' rows are those of their neighbours.
     """
 
     def __init__(self, path: files.PathLike, *, overwrite: bool = False) -> None:
@@ -41,11 +41,15 @@ class TraceWriter:
         self._totals: Tables | None = None
         self._context: set[str] = set()
         disk.chosen_reserve()  # A mistake in it is reported before anything is recorded.
-        targets.check_target(self.path, overwrite)
-        with files.creating(self.path):
-            if overwrite and manifest.is_ours(self.path):
-                targets.remove_files(self.path)
-            self._create()
+        self._claim = targets.claim_folder(self.path, overwrite)
+        try:
+            with files.creating(self.path):
+                if manifest.is_ours(self.path):
+                    targets.remove_parts(self.path)
+                self._write_manifest(finished=False)
+        except BaseException:
+            self._claim.release()
+            raise
 
     def write(self, tables: Tables) -> None:
         """Add a batch, unless the disk is nearly full.
@@ -59,6 +63,7 @@ class TraceWriter:
         batch = Tables(health=tables.health, info=tables.info)
         self._totals = concat([self._totals, batch]) if self._totals else batch
         try:
+            self._claim.check()
             self._write_rows(tables)
             self._write_manifest(finished=False)
         except BaseException as error:
@@ -73,26 +78,18 @@ class TraceWriter:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
-        if self._failure:
-            with suppress(OSError):
-                self._write_manifest(finished=False)
-        else:
-            try:
+        try:
+            if self._failure:
+                with suppress(OSError):  # There may be room for the cause by now.
+                    self._write_manifest(finished=False)
+            else:
                 self._write_manifest(finished=True)
                 with suppress(OSError):  # The small parts hold the same rows.
                     for stream in self._streams.values():
                         stream.merge()
-            finally:
-                self._abandon_merges()
-
-    def _create(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            # Of several processes that were given the same path, only one gets past this.
-            with (self.path / manifest.NAME).open("xb") as file:
-                file.write(Manifest(Info(finished=False)).encode())
-        except FileExistsError:
-            raise files.already_exists(self.path) from None
+        finally:
+            self._abandon_merges()
+            self._claim.release()
 
     def _write_rows(self, tables: Tables) -> None:
         """Encode everything first, so that a batch for which there is no room is left out whole."""
@@ -126,13 +123,16 @@ class TraceWriter:
         self._context = set(contents)
 
     def _write_manifest(self, *, finished: bool) -> None:
+        self._claim.check()
         totals = self._totals or Tables()
         info = replace(totals.info, finished=finished and totals.info.finished)
         health = totals.health + Health(notes=(self._failure,) if self._failure else ())
         data = Manifest(info, health, self._rows).encode()
         try:
             files.write_whole(self.path / manifest.NAME, data)
-        except OSError:
+        except OSError as error:
+            if error.errno not in files.NO_ROOM or not (self.path / manifest.NAME).exists():
+                raise
             _write_in_place(self.path / manifest.NAME, data)
 
     def _abandon_merges(self) -> None:
