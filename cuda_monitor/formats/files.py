@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from cuda_monitor._errors import UsageError
+from cuda_monitor._errors import Error, UsageError
 from cuda_monitor.formats import manifest
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -23,6 +23,10 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 class ExistsError(UsageError, FileExistsError):
     """Writing would replace something, and the caller did not ask for that."""
+
+
+class DiskFullError(Error, OSError):
+    """A file does not fit on its disk, or within the user's quota."""
 
 
 def as_path(path: PathLike) -> Path:
@@ -64,7 +68,7 @@ def reporting_a_full_disk(path: Path) -> Iterator[None]:
         if error.errno not in NO_ROOM:
             raise
         reason = f"{os.strerror(error.errno)}. Make room, or choose another path"
-        raise OSError(error.errno, reason, str(path)) from error
+        raise DiskFullError(error.errno, reason, str(path)) from error
 
 
 @contextmanager

@@ -27,8 +27,11 @@ PART_BATCHES = 512
 class TraceWriter:
     """Streams batches to a saved trace, which loads whenever the process dies.
 
-    The constructor refuses a path that is taken, being written or unwritable. Of the batches'
-    context, only the latest is kept: the earlier ones' rows are those of their neighbours.
+    The constructor refuses a path that is taken, being written or unwritable. With `overwrite`,
+    an old trace stays until the first `write` or `close`, so that `abandon` can leave it as it was.
+
+    Of the batches' context, only the latest is kept: the earlier ones' rows are those of their
+    neighbours.
     """
 
     def __init__(self, path: files.PathLike, *, overwrite: bool = False) -> None:
@@ -42,13 +45,13 @@ class TraceWriter:
         self._context: set[str] = set()
         disk.chosen_reserve()  # A mistake in it is reported before anything is recorded.
         self._claim = targets.claim_folder(self.path, overwrite)
+        self._holds_old_trace = manifest.is_ours(self.path)
         try:
             with files.creating(self.path):
-                if manifest.is_ours(self.path):
-                    targets.remove_parts(self.path)
-                self._write_manifest(finished=False)
+                if not self._holds_old_trace:
+                    self._write_manifest(finished=False)
         except BaseException:
-            self._claim.release()
+            self.abandon()
             raise
 
     def write(self, tables: Tables) -> None:
@@ -64,6 +67,7 @@ class TraceWriter:
         self._totals = concat([self._totals, batch]) if self._totals else batch
         try:
             self._claim.check()
+            self._remove_old_trace()
             self._write_rows(tables)
             self._write_manifest(finished=False)
         except BaseException as error:
@@ -83,6 +87,8 @@ class TraceWriter:
                 with suppress(OSError):  # There may be room for the cause by now.
                     self._write_manifest(finished=False)
             else:
+                self._claim.check()
+                self._remove_old_trace()
                 self._write_manifest(finished=True)
                 with suppress(OSError):  # The small parts hold the same rows.
                     for stream in self._streams.values():
@@ -90,6 +96,29 @@ class TraceWriter:
         finally:
             self._abandon_merges()
             self._claim.release()
+
+    def abandon(self) -> None:
+        """Undo the constructor, for a recording that could not start. It never raises `OSError`.
+
+        Once a batch has been written, this only closes the trace.
+        """
+        if self._totals is not None:
+            with suppress(OSError):
+                self.close()
+        elif not self._closed and os.getpid() == self._pid:
+            self._closed = True
+            if not self._holds_old_trace:
+                with suppress(OSError):
+                    self._claim.check()
+                    (self.path / manifest.NAME).unlink()
+            self._claim.release()
+            self._claim.remove_created_folders()
+
+    def _remove_old_trace(self) -> None:
+        if self._holds_old_trace:
+            targets.remove_parts(self.path)
+            self._holds_old_trace = False
+            self._write_manifest(finished=False)
 
     def _write_rows(self, tables: Tables) -> None:
         """Encode everything first, so that a batch for which there is no room is left out whole."""

@@ -185,6 +185,25 @@ def test_a_taken_or_unwritable_path_is_refused_at_once(tmp_path):
     assert os.listdir(tmp_path / "trace") == ["manifest.json"]
 
 
+@pytest.mark.parametrize("name", ["new/deep/trace", "empty", "old"])
+def test_an_abandoned_writer_leaves_the_disk_as_it_was(tmp_path, name):
+    def everything():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    (tmp_path / "empty").mkdir()
+    formats.save(samples.training_step(), tmp_path / "old")
+    before = everything()
+    writer = TraceWriter(tmp_path / name, overwrite=True)
+    writer.abandon()
+    writer.close()
+    assert everything() == before
+    writer = TraceWriter(tmp_path / name, overwrite=True)
+    writer.write(kernels(2))
+    writer.abandon()
+    tables = formats.load(tmp_path / name)
+    assert (tables.arrays.keys(), count_in_sequence(tables)) == ({"kernels"}, 2)
+
+
 def test_the_program_may_change_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     writer = TraceWriter("trace")
