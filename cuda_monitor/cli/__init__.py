@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from cuda_monitor import __version__
 from cuda_monitor._errors import Error, UsageError
-from cuda_monitor.cli.terminal import say
+from cuda_monitor.cli.terminal import describe, say
 
 COMMANDS = {
     "demo": "record a small workload and print its summary",
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (Error, OSError) as error:
-        say(f"error: {_describe(error)}")
+        say(f"error: {describe(error)}")
         return EXIT_ERROR
     return code
 
@@ -77,12 +77,6 @@ def _dispatch(argv: list[str]) -> int:
         parser.parse_args(argv)  # Shows the help or the version, or names the mistake.
     parser.print_help(sys.stderr)
     return EXIT_ERROR
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return str(error)
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:

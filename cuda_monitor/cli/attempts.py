@@ -31,8 +31,8 @@ def destination(job: Path, *, append: bool) -> Path:
     last = last_number(job)
     if append:
         return job if last == 1 else folder_of(job, last)
-    # Plain files, such as a scheduler's log, are not an earlier attempt.
-    is_used = job.is_dir() and any(entry.is_dir() for entry in job.iterdir())
+    # Plain files, such as a scheduler's log, are not an earlier attempt. Nor are hidden drafts.
+    is_used = any(entry.is_dir() for entry in job.glob("[!.]*"))
     return folder_of(job, last + 1) if is_used else job
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import os
 import signal
 import socket
@@ -10,19 +11,20 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import cuda_monitor
 from cuda_monitor.cli import roster, termination
 from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import driver
 from cuda_monitor.cli.settings import Settings
-from cuda_monitor.cli.sink import Sink
-from cuda_monitor.cli.terminal import say
+from cuda_monitor.cli.terminal import describe, say
 from cuda_monitor.recording import nvtx
 from cuda_monitor.recording.monitor import Monitor
 from cuda_monitor.recording.run import EXIT_TIMEOUT
 
 if TYPE_CHECKING:
+    from cuda_monitor.cli.sink import Sink
     from cuda_monitor.live import Watch
 
 _PORTS_TO_TRY = 64
@@ -65,13 +67,17 @@ class _Recorder:
         self._port_claim: socket.socket | None = None
         # The child of a recording process is started on spec. Most such children never use CUDA.
         self._speculative = bool(_recorders)
-        self._held_back = ""
+        self._held_back: tuple[str, Exception] | None = None
 
     def start(self) -> None:
         with self._lock, self._reporting("is not recorded"):
             if self._started:
                 return
             self._started = True
+            if self._settings.saves:
+                # Here, and not on a thread of ours: a child that the program forked in the middle
+                # of importing pyarrow would inherit the import's lock.
+                importlib.import_module("cuda_monitor.cli.sink")
             os._exit = _finish_and_exit  # A forked child of multiprocessing leaves this way.
             atexit.register(finish)
             delay = self._settings.not_before - time.time()
@@ -87,9 +93,9 @@ class _Recorder:
     def finish(self) -> None:
         with self._lock:
             self._over.set()
-            message, self._held_back = self._held_back, ""
-            if message and driver.has_context():
-                say(message)
+            problem, self._held_back = self._held_back, None
+            if problem and driver.has_context():
+                self._report(*problem)
             monitor, self._monitor = self._monitor, None
             if monitor is None:
                 return
@@ -134,7 +140,10 @@ class _Recorder:
         settings = self._settings
         options: dict[str, Any] = dict(settings.watch)
         if settings.folder is not None:
-            self._sink = Sink(settings.folder, late=late)
+            from cuda_monitor.cli.sink import Sink
+
+            on_failure = partial(self._report, "goes on without saving its trace")
+            self._sink = Sink(settings.folder, late=late, on_failure=on_failure)
             options["on_batch"] = self._sink.write
         if options.get("metrics_port"):
             options["metrics_port"] = self._claim_port(options["metrics_port"])
@@ -169,8 +178,12 @@ class _Recorder:
         try:
             yield
         except Exception as error:
-            message = f"process {os.getpid()} {consequence}: {str(error) or repr(error)}"
             if self._speculative and not self._over.is_set():
-                self._held_back = message
-            elif str(error) != self._settings.known_problem:
-                say(message)
+                self._held_back = consequence, error
+            else:
+                self._report(consequence, error)
+
+    def _report(self, consequence: str, error: Exception) -> None:
+        if str(error) != self._settings.known_problem:
+            say(f"process {os.getpid()} {consequence}: {describe(error)}")
+            roster.note_problem(self._settings.roster, describe(error))

@@ -13,19 +13,23 @@ import shlex
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import cuda_monitor
 from cuda_monitor import formats
-from cuda_monitor._errors import UsageError
+from cuda_monitor._errors import UnavailableError, UsageError
 from cuda_monitor._support import import_optional
 from cuda_monitor.cli import attempts, roster
 from cuda_monitor.cli.arguments import count, non_negative, positive
 from cuda_monitor.cli.settings import Settings
 from cuda_monitor.cli.supervisor import Supervisor, end_like
-from cuda_monitor.cli.terminal import say
+from cuda_monitor.cli.terminal import describe, say
+from cuda_monitor.formats import disk
+from cuda_monitor.formats.files import NO_ROOM, TEMPORARY, nearest_existing
+from cuda_monitor.tables import Tables
 
 _USAGE = """%(prog)s [options] script.py [args ...]
        %(prog)s [options] -m module [args ...]
@@ -90,6 +94,9 @@ def execute(args: argparse.Namespace) -> int:
         problem = _why_no_recording()
         if problem:
             say(f"running without recording: {problem}")
+        else:
+            for place in filter(None, [folder, watch.get("dump_dir")]):
+                _try_saving(Path(place))
         settings = Settings(
             preset=args.preset,
             folder=None if folder is None else str(folder.absolute()),
@@ -102,11 +109,12 @@ def execute(args: argparse.Namespace) -> int:
         )
         status = supervisor.run(command, environment | settings.environment())
         supervisor.wait_for_saving(lambda: roster.has_members(members))
+        problem = problem or roster.first_problem(members)
     if folder is not None:
         try:
             _conclude(folder, args, problem)
         except (Exception, KeyboardInterrupt) as error:  # The exit code is the program's.
-            say(f"no report: {str(error) or type(error).__name__}")
+            say(f"no report: {describe(error)}")
     return end_like(status)
 
 
@@ -151,12 +159,29 @@ def _job_folder(args: argparse.Namespace, command: list[str]) -> Path:
     if folder.is_dir() and formats.identify(folder) == "saved":
         raise UsageError(f"{folder} is a single trace, not a job folder. Choose another --output.")
     folder = attempts.destination(folder, append=args.append)
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = nearest_existing(folder)
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise UsageError(
             f"{existing} is not a folder that can be written. Choose another --output."
         )
     return folder
+
+
+def _try_saving(folder: Path) -> None:
+    """Save a trace where the job will, so as to fail now and not when the job has run."""
+    try:
+        disk.require_room(folder, 0)
+        parent = nearest_existing(folder)
+        with tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=parent) as scratch:
+            formats.save(Tables(), scratch)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            # The job comes first, and may not need this disk, or may make room on it.
+            say(f"warning: nothing can be saved as things are. {describe(error)}")
+        else:
+            raise UnavailableError(
+                f"The job was not started, as nothing could be saved in {folder}. {describe(error)}"
+            ) from error
 
 
 def _why_no_recording() -> str:
@@ -170,10 +195,11 @@ def _why_no_recording() -> str:
 
 
 def _conclude(folder: Path, args: argparse.Namespace, problem: str) -> None:
-    size = sum(path.stat().st_size for path in folder.glob("*/**/*") if path.is_file())
+    size = sum(path.stat().st_size for path in folder.glob("*/*/part-*.parquet"))
     if not size:
         when = " while recording was on" if args.delay or args.duration else ""
-        say(f"nothing was recorded: {problem or f'no Python process was seen to use CUDA{when}.'}")
+        unseen = f"no Python process that has this package was seen to use CUDA{when}."
+        say(f"nothing was recorded: {problem or unseen}")
         return
     if not args.quiet and size <= _MAX_REPORTED_BYTES:
         from cuda_monitor.cli import output, report

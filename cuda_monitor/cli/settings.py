@@ -30,6 +30,11 @@ class Settings:
     roster: str = ""
     """Where the process makes itself known to `cuda-monitor run`."""
 
+    @property
+    def saves(self) -> bool:
+        """Whether a trace or a dump may be written."""
+        return self.folder is not None or "dump_dir" in self.watch
+
     def environment(self) -> dict[str, str]:
         """The variables that make a Python process, and its children, record."""
         paths = [str(Path(bootstrap.__file__).parent), os.environ.get("PYTHONPATH")]

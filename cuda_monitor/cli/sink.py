@@ -1,22 +1,16 @@
-"""Writes a process's batches to its own trace in the job folder, if it ever uses CUDA.
-
-pyarrow is imported with this module rather than by the thread that writes: a child forked in the
-middle of that import would inherit its lock.
-"""
+"""Writes a process's batches to its own trace in the job folder, if it ever uses CUDA."""
 
 from __future__ import annotations
 
 import itertools
-import os
 import re
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cuda_monitor._errors import Error
 from cuda_monitor.analysis.rank_profile import JOINED_LATE
-from cuda_monitor.cli.terminal import say
 from cuda_monitor.formats.store import TraceWriter
 from cuda_monitor.tables import Health, Info, Tables, schema
 
@@ -30,7 +24,8 @@ _MAX_HELD_BYTES = 16 << 20
 class Sink:
     """Holds back batches that have only scopes, until one shows that CUDA is in use."""
 
-    def __init__(self, folder: str, *, late: bool) -> None:
+    def __init__(self, folder: str, *, late: bool, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
         self._folder = Path(folder)
         self._health = Health(notes=(JOINED_LATE,) if late else ())
         self._held: deque[Tables] = deque()
@@ -52,10 +47,9 @@ class Sink:
             while self._held:
                 self._writer.write(self._held.popleft())
             self._writer.write(tables)
-        except (Error, OSError) as error:
+        except Exception as error:
             self._failed = True
-            reason = error.strerror if isinstance(error, OSError) and not error.filename else None
-            say(f"process {os.getpid()} goes on without saving its trace: {reason or error}")
+            self._on_failure(error)
 
     def close(self) -> None:
         """Close the trace, if there is one."""

@@ -16,6 +16,13 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
+def describe(error: BaseException) -> str:
+    """An error's message, without Python's `[Errno 28]`."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     """Give a function `(done, total)` that moves a bar. The bar shows only on a terminal."""

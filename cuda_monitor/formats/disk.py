@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor.analysis.units import size
+from cuda_monitor.formats.files import nearest_existing
 
 RESERVE_VARIABLE = "CUDA_MONITOR_RESERVE_GB"
 _LEAST_RESERVE = 10**9
@@ -26,8 +27,7 @@ def require_room(folder: str | os.PathLike[str], nbytes: int) -> None:
 
     Raises `OSError` with `ENOSPC` if that would leave less than the reserve free.
     """
-    folder = Path(folder).absolute()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = nearest_existing(Path(folder))
     usage, device = shutil.disk_usage(existing), existing.stat().st_dev
     if not usage.total:  # Some file systems, such as mounts of an object store, give no figures.
         return

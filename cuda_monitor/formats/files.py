@@ -36,6 +36,11 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path if it exists, or else the deepest of its parents that does."""
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
 def temporary(folder: Path) -> Path:
     """An unused name in `folder`."""
     return folder / f"{TEMPORARY}{os.urandom(6).hex()}"

@@ -8,7 +8,10 @@ try:
 except ImportError as error:
     raise UnavailableError(
         f"Saved traces, CSV and data frames need pyarrow, which does not import ({error})."
-        " Run `pip install pyarrow`, or with numpy 1, `pip install 'pyarrow<26'`."
+        " Run `pip install -U pyarrow`, or with numpy 1, `pip install 'pyarrow<26'`."
     ) from error
 
-__all__ = ["pa", "pq"]
+__all__ = ["HAS_PAGE_CHECKSUMS", "pa", "pq"]
+
+HAS_PAGE_CHECKSUMS = int(pa.__version__.partition(".")[0]) >= 15
+"""Older releases, which some frameworks pin, can neither write nor verify Parquet's checksums."""

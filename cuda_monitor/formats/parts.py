@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuda_monitor.formats import arrow, files
-from cuda_monitor.formats.libraries import pa, pq
+from cuda_monitor.formats.libraries import HAS_PAGE_CHECKSUMS, pa, pq
 from cuda_monitor.tables import Rows, StringsBuilder, schema
 
 GROUP_ROWS = 1 << 17
@@ -31,6 +31,8 @@ _LAYOUT_KEY = b"cuda_monitor"
 _NAME = re.compile(r"part-(\d+)-(\d+)\.parquet")
 _FORMAT = re.compile(r"[<|]?([iu][1248]|f[48])")
 _RISING = {"start", "end", "timestamp", "correlation_id", "id", "grid_id"}
+_WRITE_CHECKSUMS = {"write_page_checksum": True} if HAS_PAGE_CHECKSUMS else {}
+_VERIFY_CHECKSUMS = {"page_checksum_verification": True} if HAS_PAGE_CHECKSUMS else {}
 
 
 def name(first: int, last: int) -> str:
@@ -94,7 +96,7 @@ class Field(NamedTuple):
 def open_part(where: Path | bytes) -> pq.ParquetFile:
     """A part at this path, or with this content."""
     source = pa.BufferReader(where) if isinstance(where, bytes) else pa.OSFile(os.fsencode(where))
-    file = pq.ParquetFile(source, page_checksum_verification=True)
+    file = pq.ParquetFile(source, **_VERIFY_CHECKSUMS)
     # The footer has no checksum, and with this flag flipped, whole pages decode to other values.
     if any(field.nullable for field in file.schema_arrow):
         raise ValueError("a column allows missing values")
@@ -187,7 +189,7 @@ def _parquet_writer(file: pa.NativeFile, stored: pa.Schema) -> pq.ParquetWriter:
         dictionary_pagesize_limit=1 << 30,
         write_batch_size=8192,
         write_statistics=rising,
-        write_page_checksum=True,
+        **_WRITE_CHECKSUMS,
     )
 
 

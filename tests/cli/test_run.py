@@ -208,6 +208,42 @@ def test_a_folder_that_cannot_be_written_does_not_end_the_job(run):
     assert "Traceback" not in done.stderr
 
 
+BROKEN_PYARROW = "raise ImportError('pyarrow requires NumPy 2.0 or newer')"
+
+
+@pytest.mark.parametrize("options", [[], ["--dump-dir", "dumps"]])
+def test_a_job_whose_trace_could_not_be_saved_is_not_started(run, tmp_path, options):
+    write(tmp_path / "pyarrow.py", BROKEN_PYARROW)
+    done, _ = run("print('ran')", *options, code=2)
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+    assert re.search("not started.*NumPy 2.0.*pip install", done.stderr)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_why_nothing_was_saved_is_told_even_if_the_process_hides_its_stderr(run, tmp_path):
+    write(tmp_path / "other/pyarrow.py", BROKEN_PYARROW)
+    source = """
+        import os, sys, torch
+
+        sys.path.insert(0, "other")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        torch.gpu().launch()
+    """
+    done, traces = run(source)
+    assert not traces
+    assert re.fullmatch("cuda-monitor: nothing was recorded: .*NumPy 2.0.*\n", done.stderr)
+
+
+def test_a_disk_without_room_is_named_first_and_last_and_the_job_runs(run, monkeypatch):
+    monkeypatch.setenv("CUDA_MONITOR_RESERVE_GB", "1e9")
+    done, (trace,) = run("import torch; torch.gpu().launch(); print('ran')")
+    first, *_, last = done.stderr.splitlines()
+    assert done.stdout == "ran\n"
+    assert "warning: nothing can be saved as things are. The disk of" in first
+    assert "nothing was recorded: The disk of" in last
+    assert not trace.health.ok
+
+
 def test_always_on_gives_each_process_a_port_and_dumps_on_an_exception(run, tmp_path):
     pytest.importorskip("prometheus_client")
     with socket.create_server(("127.0.0.1", 0)) as probe:

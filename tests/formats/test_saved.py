@@ -199,6 +199,25 @@ def test_a_damaged_part_is_named_and_the_rest_loads(saved, damage):
         formats.load(saved, kinds=["kernels"])
 
 
+def test_a_pyarrow_without_checksums_reads_and_writes_the_same_traces(saved, tmp_path):
+    program = f"""
+import pyarrow, pyarrow.parquet as pq
+
+def like_14(cls):
+    def make(*arguments, **options):
+        assert not [name for name in options if "checksum" in name]
+        return cls(*arguments, **options)
+    return make
+
+pyarrow.__version__ = "14.0.2"
+pq.ParquetFile, pq.ParquetWriter = like_14(pq.ParquetFile), like_14(pq.ParquetWriter)
+from cuda_monitor import formats
+formats.save(formats.load({str(saved)!r}), {str(tmp_path / "again")!r})
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert_same(formats.load(tmp_path / "again"), samples.training_step())
+
+
 def test_missing_parts_are_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "GROUP_ROWS", 1)
     for index, problem in ((1, "00000001.parquet is missing"), (2, "last 22 rows of kernels")):
