@@ -19,7 +19,7 @@ import numpy as np
 
 import cuda_monitor as cm
 from cuda_monitor import formats
-from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.formats.saved.streaming import TraceWriter
 from cuda_monitor.tables import Strings, Tables, schema
 
 NAMES = 200

@@ -207,13 +207,13 @@ class Trace:
 
     def to_pandas(self, kind: str = "kernels") -> Any:
         """One kind as a `pandas.DataFrame`, with names and enums as categories."""
-        from cuda_monitor.formats.frames import to_pandas
+        from cuda_monitor.formats.tabular.frames import to_pandas
 
         return to_pandas(self._tables, kind)
 
     def to_arrow(self, kind: str = "kernels") -> Any:
         """One kind as a `pyarrow.Table`, with names and enums as dictionaries."""
-        from cuda_monitor.formats.frames import to_arrow
+        from cuda_monitor.formats.tabular.frames import to_arrow
 
         return to_arrow(self._tables, kind)
 

@@ -1,7 +1,6 @@
 """The `cuda-monitor` command.
 
-Each sub-command is a module here with `configure(parser)` and `execute(args) -> int`. Only the
-one that runs is imported.
+Each sub-command is a module in `commands`. Only the one that runs is imported.
 """
 
 from __future__ import annotations
@@ -70,7 +69,7 @@ def _dispatch(argv: list[str]) -> int:
             name, help=purpose, description=description, allow_abbrev=False
         )
         if argv[:1] == [name]:
-            module = importlib.import_module(f"{__name__}.{name}")
+            module = importlib.import_module(f"{__name__}.commands.{name}")
             module.configure(command)
             return int(module.execute(command.parse_args(argv[1:])))
     if argv:

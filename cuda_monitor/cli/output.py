@@ -9,7 +9,7 @@ import shutil
 from typing import Any, TextIO
 
 from cuda_monitor.display.report import Report, title
-from cuda_monitor.formats.csv import defuse
+from cuda_monitor.formats.tabular.to_csv import defuse
 from cuda_monitor.tables import Rows
 
 ROWS_SHOWN = 10

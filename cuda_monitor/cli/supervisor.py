@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
-from cuda_monitor.cli import termination
+from cuda_monitor.cli.agent import termination
 from cuda_monitor.cli.terminal import say
 
 _FORWARDED = termination.SIGNALS - {signal.SIGPIPE}

@@ -13,7 +13,7 @@ SUFFIXES = (".pftrace", ".json", ".json.gz", ".csv", ".csv.gz", ".html", ".zip")
 
 def save(tables: Tables, path: files.PathLike, *, overwrite: bool = False) -> None:
     """Save to a folder, or to one file if `path` ends in `.zip`."""
-    from cuda_monitor.formats import saving
+    from cuda_monitor.formats.saved import saving
 
     path = files.as_path(path)
     suffix = _suffix(path.name)
@@ -41,25 +41,25 @@ def export(
         raise UsageError(f"A kind picks the table of a CSV file. A {suffix} file holds them all.")
     match suffix:
         case ".pftrace":
-            from cuda_monitor.formats import perfetto
+            from cuda_monitor.formats.timeline import to_pftrace
 
             with files.new_stream(path, overwrite) as file:
-                perfetto.write(tables, file, progress)
+                to_pftrace.write(tables, file, progress)
         case ".json" | ".json.gz":
-            from cuda_monitor.formats import chrome_writer
+            from cuda_monitor.formats.timeline import to_json
 
             with files.new_stream(path, overwrite) as file:
-                chrome_writer.write(tables, file, progress)
+                to_json.write(tables, file, progress)
         case ".csv" | ".csv.gz":
-            from cuda_monitor.formats import csv
+            from cuda_monitor.formats.tabular import to_csv
 
             with files.new_stream(path, overwrite) as file:
-                csv.write(tables, kind, file, progress)
+                to_csv.write(tables, kind, file, progress)
         case ".html":
-            from cuda_monitor.formats import html
+            from cuda_monitor.formats.tabular import to_html
 
             with files.new_file(path, overwrite) as draft:
-                html.write(tables, draft)
+                to_html.write(tables, draft)
         case ".zip":
             save(tables, path, overwrite=overwrite)
         case _:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cuda_monitor._errors import Error, UsageError
-from cuda_monitor.formats import manifest
+from cuda_monitor.formats.saved import manifest
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cuda_monitor._errors import TraceFormatError, UnknownNameError, UsageError
-from cuda_monitor.formats import files, sources
+from cuda_monitor.formats import files
 from cuda_monitor.formats.locating import find_traces, identify
+from cuda_monitor.formats.saved import sources
 from cuda_monitor.tables import Info, Rows, Tables, schema
 
 
@@ -24,17 +25,17 @@ def load(
     _check_times(start, end)
     path = _one_trace(path)
     if identify(path) == "json":
-        from cuda_monitor.formats import chrome_reader
+        from cuda_monitor.formats.importers import from_json
 
         wanted = _wanted(kinds, ())
-        tables = chrome_reader.read(path)
+        tables = from_json.read(path)
         if wanted is not None:
             tables = replace(tables, arrays=_only(tables.arrays, wanted))
     else:
-        from cuda_monitor.formats import saved
+        from cuda_monitor.formats.saved import reading
 
         with _source(path) as source:
-            tables = saved.read(source, _wanted(kinds, source.folders()), start, end)
+            tables = reading.read(source, _wanted(kinds, source.folders()), start, end)
     if start is None and end is None:
         return tables
     from cuda_monitor.analysis.select import select
@@ -46,9 +47,9 @@ def read_info(path: files.PathLike) -> Info:
     """A trace's info, without its rows. Of a JSON file, only what its header says."""
     path = _one_trace(path)
     if identify(path) == "json":
-        from cuda_monitor.formats import chrome_reader
+        from cuda_monitor.formats.importers import from_json
 
-        return chrome_reader.read_info(path)
+        return from_json.read_info(path)
     with _source(path) as source:
         return source.manifest().info
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from cuda_monitor._errors import TraceFormatError
-from cuda_monitor.formats import files, manifest, sources
+from cuda_monitor.formats import files
+from cuda_monitor.formats.saved import manifest, sources
 
 GZIP_MAGIC = b"\x1f\x8b"
 

@@ -15,7 +15,7 @@ from cuda_monitor.tables import Health, Tables, concat
 from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:
-    from cuda_monitor.formats.store import TraceWriter
+    from cuda_monitor.formats.saved.streaming import TraceWriter
 
 _LEAST_PATIENCE = 5.0
 

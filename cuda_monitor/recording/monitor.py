@@ -142,7 +142,7 @@ class Monitor:
     def _delivery(self, recorder: Recorder) -> Delivery | None:
         writer = None
         if self._output is not None:
-            from cuda_monitor.formats.store import TraceWriter
+            from cuda_monitor.formats.saved.streaming import TraceWriter
 
             writer = TraceWriter(self._output, overwrite=self._overwrite)
         if writer is None and self._on_batch is None:

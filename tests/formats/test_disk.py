@@ -16,7 +16,7 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.formats import disk
-from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.formats.saved.streaming import TraceWriter
 from tests.cli.support import COMMAND, execute, write
 from tests.formats import samples
 from tests.formats.samples import assert_same, kernels

@@ -9,8 +9,8 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor import formats
-from cuda_monitor.formats.csv import defuse
-from cuda_monitor.formats.frames import to_arrow, to_pandas
+from cuda_monitor.formats.tabular.frames import to_arrow, to_pandas
+from cuda_monitor.formats.tabular.to_csv import defuse
 from cuda_monitor.tables import Strings, Tables, schema
 from tests.formats import samples
 from tests.synthetic import T0

@@ -14,7 +14,7 @@ from cuda_monitor import formats
 from cuda_monitor.analysis.attribution import scope_paths
 from cuda_monitor.analysis.columns import labels
 from cuda_monitor.analysis.utilization import utilization
-from cuda_monitor.formats import json_source
+from cuda_monitor.formats.importers import json_source
 from cuda_monitor.tables import Device
 from tests.formats.samples import assert_same, names, real_trace
 

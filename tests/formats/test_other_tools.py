@@ -5,7 +5,7 @@ import pytest
 from cuda_monitor import formats
 from cuda_monitor.analysis.summary import summary
 from cuda_monitor.analysis.utilization import utilization
-from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.formats.saved.streaming import TraceWriter
 from tests.formats import samples
 
 

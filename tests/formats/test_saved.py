@@ -19,7 +19,7 @@ import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.analysis.attribution import scope_paths
 from cuda_monitor.analysis.select import select
-from cuda_monitor.formats import parts, store
+from cuda_monitor.formats.saved import parts, streaming
 from cuda_monitor.tables import Health, Strings, StringsBuilder, Tables, schema
 from tests.formats import samples
 from tests.formats.samples import assert_same
@@ -292,7 +292,7 @@ def test_overwriting_never_deletes_what_is_not_a_trace(tmp_path, file):
     with pytest.raises(cm.Error, match="not a saved trace"):
         formats.save(samples.kernels(1), target, overwrite=True)
     with pytest.raises(cm.Error, match="not a saved trace"):
-        store.TraceWriter(target, overwrite=True)
+        streaming.TraceWriter(target, overwrite=True)
     assert (tmp_path / file).read_text() == "{}"
 
 

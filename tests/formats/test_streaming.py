@@ -16,8 +16,8 @@ import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.analysis.attribution import scope_paths
 from cuda_monitor.analysis.select import select
-from cuda_monitor.formats import parts, sources, store
-from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.formats.saved import parts, sources, streaming
+from cuda_monitor.formats.saved.streaming import TraceWriter
 from cuda_monitor.tables import Health, Info, Tables, schema
 from tests.formats import samples
 from tests.formats.samples import kernels
@@ -25,9 +25,9 @@ from tests.synthetic import T0
 
 PRELUDE = """
 import os, resource, signal, sys
-from cuda_monitor.formats import parts, store
+from cuda_monitor.formats.saved import parts, streaming
 from tests.formats.samples import kernels
-writer = store.TraceWriter(sys.argv[1])
+writer = streaming.TraceWriter(sys.argv[1])
 """
 
 
@@ -44,7 +44,7 @@ def count_in_sequence(tables):
 
 
 def test_batches_load_as_one_trace_at_every_moment(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "PART_BATCHES", 4)
+    monkeypatch.setattr(streaming, "PART_BATCHES", 4)
     writer = TraceWriter(tmp_path)
     assert not formats.load(tmp_path).info.finished
     for batch in range(10):
@@ -65,7 +65,7 @@ def test_batches_load_as_one_trace_at_every_moment(tmp_path, monkeypatch):
 
 def test_parts_are_closed_by_size_and_when_the_columns_change(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "GROUP_ROWS", 8)
-    monkeypatch.setattr(store, "PART_BYTES", 3000)
+    monkeypatch.setattr(streaming, "PART_BYTES", 3000)
     writer = TraceWriter(tmp_path)
     for batch in range(12):
         writer.write(kernels(8, 8 * batch))
@@ -118,7 +118,7 @@ def test_a_load_that_meets_a_merge_starts_again(tmp_path, monkeypatch):
 
 def test_every_written_batch_loads_after_sigkill(tmp_path):
     program = """
-store.PART_BATCHES = 5
+streaming.PART_BATCHES = 5
 for batch in range(10**6):
     writer.write(kernels(100, 100 * batch))
     print(batch, flush=True)

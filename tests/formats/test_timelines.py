@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.analysis.attribution import scope_paths
-from cuda_monitor.formats import arrow
-from cuda_monitor.formats.frames import to_arrow
+from cuda_monitor.formats.tabular import arrow
+from cuda_monitor.formats.tabular.frames import to_arrow
 from cuda_monitor.tables import Strings, Tables, schema
 from tests.formats import samples
 from tests.synthetic import MAIN, T0, Builder

@@ -13,13 +13,13 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.formats import files
-from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.formats.saved.streaming import TraceWriter
 from tests.formats.samples import assert_same, kernels
 
 WRITER = """
 import os, sys
 import cuda_monitor as cm
-from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.formats.saved.streaming import TraceWriter
 from tests.formats.samples import kernels
 
 print("ready", flush=True)

@@ -12,8 +12,9 @@ import numpy as np
 
 from cuda_monitor._errors import TraceFormatError
 from cuda_monitor._support import warn
-from cuda_monitor.formats import arrow, manifest, parts, sources
 from cuda_monitor.formats.libraries import pa, pq
+from cuda_monitor.formats.saved import manifest, parts, sources
+from cuda_monitor.formats.tabular import arrow
 from cuda_monitor.tables import Health, Rows, StringsBuilder, Tables, schema
 from cuda_monitor.tables.container import in_time_order, not_in
 

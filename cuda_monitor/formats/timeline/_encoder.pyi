@@ -2,7 +2,7 @@ from typing import Self
 
 from typing_extensions import disjoint_base
 
-from cuda_monitor.formats.timeline import Timeline
+from cuda_monitor.formats.timeline.events import Timeline
 
 @disjoint_base
 class Encoder:

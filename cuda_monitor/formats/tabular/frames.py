@@ -19,7 +19,7 @@ def table_name(tables: Tables, kind: str) -> str:
 
 def to_arrow(tables: Tables, kind: str) -> pa.Table:
     """The table, with names and enums as dictionary columns."""
-    from cuda_monitor.formats import arrow
+    from cuda_monitor.formats.tabular import arrow
 
     table = table_name(tables, kind)
     return arrow.to_table(table, tables[table], tables.strings)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cuda_monitor.analysis.rank_profile import JOINED_LATE
-from cuda_monitor.formats.store import TraceWriter
+from cuda_monitor.formats.saved.streaming import TraceWriter
 from cuda_monitor.tables import Health, Info, Tables, schema
 
 if TYPE_CHECKING:

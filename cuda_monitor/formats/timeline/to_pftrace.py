@@ -11,8 +11,8 @@ from io import BufferedIOBase
 import numpy as np
 
 from cuda_monitor.analysis.columns import Column
-from cuda_monitor.formats._perfetto import PerfettoEncoder
-from cuda_monitor.formats.timeline import Timeline
+from cuda_monitor.formats.timeline._perfetto import PerfettoEncoder
+from cuda_monitor.formats.timeline.events import Timeline
 from cuda_monitor.tables import Tables
 
 _FIELDS = {

@@ -6,8 +6,9 @@ import os
 import shutil
 from pathlib import Path
 
-from cuda_monitor.formats import files, manifest, parts
-from cuda_monitor.formats.claim import LOCK_FILE, FolderClaim
+from cuda_monitor.formats import files
+from cuda_monitor.formats.saved import manifest, parts
+from cuda_monitor.formats.saved.claim import LOCK_FILE, FolderClaim
 
 
 def claim_folder(path: Path, overwrite: bool) -> FolderClaim:

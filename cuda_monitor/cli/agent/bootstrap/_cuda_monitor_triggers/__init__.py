@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SETTINGS_VARIABLE = "CUDA_MONITOR_RUN"
 EAGER_VARIABLE = "CUDA_MONITOR_RUN_EAGER"
-_RECORDER = "cuda_monitor.cli.recorder"
+_RECORDER = "cuda_monitor.cli.agent.recorder"
 
 
 class _Process:

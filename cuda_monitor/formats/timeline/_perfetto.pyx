@@ -4,7 +4,7 @@
 from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memcpy, memmove
 
-from cuda_monitor.formats._encoder cimport (
+from cuda_monitor.formats.timeline._encoder cimport (
     FLOAT,
     SIGNED,
     TEXT,

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor.formats import arrow, files
+from cuda_monitor.formats import files
 from cuda_monitor.formats.libraries import HAS_PAGE_CHECKSUMS, pa, pq
+from cuda_monitor.formats.tabular import arrow
 from cuda_monitor.tables import Rows, StringsBuilder, schema
 
 GROUP_ROWS = 1 << 17

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from io import BufferedIOBase
 from typing import TYPE_CHECKING
 
-from cuda_monitor.formats.frames import table_name
+from cuda_monitor.formats.tabular.frames import table_name
 from cuda_monitor.tables import Tables
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ def write(
     tables: Tables, kind: str, file: BufferedIOBase, progress: Callable[[int, int], object]
 ) -> None:
     """Write the table `kind` as UTF-8, with a header and with all text in quotes."""
-    from cuda_monitor.formats import arrow  # First, for its message if pyarrow does not import.
+    from cuda_monitor.formats.tabular import (
+        arrow,  # First, for its message if pyarrow does not import.
+    )
 
     # isort: split
     import pyarrow.csv
@@ -45,7 +47,7 @@ def _as_cells(table: pa.Table) -> pa.Table:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from cuda_monitor.formats import arrow
+    from cuda_monitor.formats.tabular import arrow
 
     columns = {}
     for name, chunks in zip(map(defuse, table.column_names), table.columns, strict=True):

@@ -1,7 +1,7 @@
 from typing_extensions import disjoint_base
 
-from cuda_monitor.formats._encoder import Encoder
-from cuda_monitor.formats.timeline import Timeline
+from cuda_monitor.formats.timeline._encoder import Encoder
+from cuda_monitor.formats.timeline.events import Timeline
 
 @disjoint_base
 class ChromeEncoder(Encoder):

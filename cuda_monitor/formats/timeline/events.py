@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cuda_monitor.analysis.columns import group
-from cuda_monitor.formats import _lanes
-from cuda_monitor.formats.layers import Layer, Layers, Track
+from cuda_monitor.formats.timeline import _lanes
+from cuda_monitor.formats.timeline.layers import Layer, Layers, Track
 from cuda_monitor.tables import Rows, Tables
 from cuda_monitor.tables.container import take
 
 if TYPE_CHECKING:
-    from cuda_monitor.formats._encoder import Encoder
+    from cuda_monitor.formats.timeline._encoder import Encoder
 
 EVENT = np.dtype(
     [("start", "i8"), ("end", "i8"), ("arrow", "u8")]

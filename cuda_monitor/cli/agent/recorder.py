@@ -15,16 +15,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import cuda_monitor
-from cuda_monitor.cli import roster, termination
-from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import driver
-from cuda_monitor.cli.settings import Settings
+from cuda_monitor.cli.agent import roster, termination
+from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver
+from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.terminal import describe, say
 from cuda_monitor.recording import nvtx
 from cuda_monitor.recording.monitor import Monitor
 from cuda_monitor.recording.run import EXIT_TIMEOUT
 
 if TYPE_CHECKING:
-    from cuda_monitor.cli.sink import Sink
+    from cuda_monitor.cli.agent.sink import Sink
     from cuda_monitor.live import Watch
 
 _PORTS_TO_TRY = 64
@@ -77,7 +77,7 @@ class _Recorder:
             if self._settings.saves:
                 # Here, and not on a thread of ours: a child that the program forked in the middle
                 # of importing pyarrow would inherit the import's lock.
-                importlib.import_module("cuda_monitor.cli.sink")
+                importlib.import_module("cuda_monitor.cli.agent.sink")
             os._exit = _finish_and_exit  # A forked child of multiprocessing leaves this way.
             atexit.register(finish)
             delay = self._settings.not_before - time.time()
@@ -140,7 +140,7 @@ class _Recorder:
         settings = self._settings
         options: dict[str, Any] = dict(settings.watch)
         if settings.folder is not None:
-            from cuda_monitor.cli.sink import Sink
+            from cuda_monitor.cli.agent.sink import Sink
 
             on_failure = partial(self._report, "goes on without saving its trace")
             self._sink = Sink(settings.folder, late=late, on_failure=on_failure)

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.formats import disk, files, manifest, parts, targets
+from cuda_monitor.formats import disk, files
 from cuda_monitor.formats.libraries import pa
-from cuda_monitor.formats.manifest import Manifest
+from cuda_monitor.formats.saved import manifest, parts, targets
+from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.tables import Health, Rows, Tables, concat
 
 PART_BYTES = 128 << 20

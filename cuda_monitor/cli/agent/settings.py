@@ -8,8 +8,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cuda_monitor.cli import bootstrap
-from cuda_monitor.cli.bootstrap._cuda_monitor_triggers import EAGER_VARIABLE, SETTINGS_VARIABLE
+from cuda_monitor.cli.agent import bootstrap
+from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import (
+    EAGER_VARIABLE,
+    SETTINGS_VARIABLE,
+)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from io import BufferedIOBase
 from typing import Any
 
-from cuda_monitor.formats._chrome import ChromeEncoder
-from cuda_monitor.formats.timeline import Timeline
+from cuda_monitor.formats.timeline._chrome import ChromeEncoder
+from cuda_monitor.formats.timeline.events import Timeline
 from cuda_monitor.tables import Device, Tables
 
 _DAY = 86_400 * 10**9

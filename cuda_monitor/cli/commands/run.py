@@ -22,9 +22,10 @@ import cuda_monitor
 from cuda_monitor import formats
 from cuda_monitor._errors import UnavailableError, UsageError
 from cuda_monitor._support import import_optional
-from cuda_monitor.cli import attempts, roster
+from cuda_monitor.cli import attempts
+from cuda_monitor.cli.agent import roster
+from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.arguments import count, non_negative, positive
-from cuda_monitor.cli.settings import Settings
 from cuda_monitor.cli.supervisor import Supervisor, end_like
 from cuda_monitor.cli.terminal import describe, say
 from cuda_monitor.formats import disk
@@ -202,7 +203,8 @@ def _conclude(folder: Path, args: argparse.Namespace, problem: str) -> None:
         say(f"nothing was recorded: {problem or unseen}")
         return
     if not args.quiet and size <= _MAX_REPORTED_BYTES:
-        from cuda_monitor.cli import output, report
+        from cuda_monitor.cli import output
+        from cuda_monitor.cli.commands import report
 
         print(file=sys.stderr)
         output.write_table(report.build(str(folder))[0], sys.stderr)

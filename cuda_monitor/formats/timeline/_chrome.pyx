@@ -7,7 +7,7 @@ from libc.string cimport memcpy, strlen
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from cuda_monitor.formats._encoder cimport (
+from cuda_monitor.formats.timeline._encoder cimport (
     FLOAT,
     SIGNED,
     TEXT,

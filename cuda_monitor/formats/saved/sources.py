@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from cuda_monitor._errors import TraceFormatError
-from cuda_monitor.formats import manifest
-from cuda_monitor.formats.manifest import Manifest
+from cuda_monitor.formats.saved import manifest
+from cuda_monitor.formats.saved.manifest import Manifest
 
 ZIP_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 """What `zipfile` raises for damage, encryption or an unknown compression."""

@@ -18,8 +18,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor.formats import chrome_events, json_source, kineto
-from cuda_monitor.formats.chrome_events import Arguments, Event, Header
+from cuda_monitor.formats import kineto
+from cuda_monitor.formats.importers import chrome_events, json_source
+from cuda_monitor.formats.importers.chrome_events import Arguments, Event, Header
 from cuda_monitor.tables import Info, Rows, StringsBuilder, Tables, schema
 
 _TABLES = {

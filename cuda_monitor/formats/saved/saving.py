@@ -8,9 +8,11 @@ import zipfile
 from pathlib import Path
 
 from cuda_monitor._errors import TraceFormatError
-from cuda_monitor.formats import arrow, files, manifest, parts, sources, targets
+from cuda_monitor.formats import files
 from cuda_monitor.formats.libraries import pa
-from cuda_monitor.formats.manifest import Manifest
+from cuda_monitor.formats.saved import manifest, parts, sources, targets
+from cuda_monitor.formats.saved.manifest import Manifest
+from cuda_monitor.formats.tabular import arrow
 from cuda_monitor.tables import Tables
 
 

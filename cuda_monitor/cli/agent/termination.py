@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-from cuda_monitor.cli import _termination
-from cuda_monitor.cli._termination import LONGEST_DELAY, fatal, release
+from cuda_monitor.cli.agent import _termination
+from cuda_monitor.cli.agent._termination import LONGEST_DELAY, fatal, release
 
 __all__ = ["LONGEST_DELAY", "SIGNALS", "fatal", "guard", "release", "take_requests_to_end"]
 

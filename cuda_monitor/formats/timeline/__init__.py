@@ -1,0 +1,1 @@
+"""Exports for timeline viewers."""
