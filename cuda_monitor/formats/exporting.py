@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.formats import files
+from cuda_monitor.formats import files, registry
 from cuda_monitor.tables import Tables
 
-SUFFIXES = (".pftrace", ".json", ".json.gz", ".csv", ".csv.gz", ".html", ".zip")
+
+def suffix_choices() -> str:
+    """The endings that `export` takes, for a message."""
+    return f"{', '.join(registry.export_suffixes())} (each with or without .gz) or .zip"
 
 
 def save(tables: Tables, path: files.PathLike, *, overwrite: bool = False) -> None:
@@ -16,13 +19,12 @@ def save(tables: Tables, path: files.PathLike, *, overwrite: bool = False) -> No
     from cuda_monitor.formats.saved import saving
 
     path = files.as_path(path)
-    suffix = _suffix(path.name)
-    if suffix == ".zip":
+    if path.name.lower().endswith(".zip"):
         saving.save_zip(tables, path, overwrite)
-    elif suffix is None or path.is_dir():
-        saving.save_folder(tables, path, overwrite)
-    else:
+    elif (suffix := registry.suffix(path)) in registry.export_suffixes() and not path.is_dir():
         raise UsageError(f"A saved trace is a folder or a .zip. To write {suffix}, use export().")
+    else:
+        saving.save_folder(tables, path, overwrite)
 
 
 def export(
@@ -36,38 +38,21 @@ def export(
     """Write one file. `kind` is the table for CSV; `progress` gets rows done and their total."""
     path = files.as_path(path)
     progress = progress or (lambda done, total: None)
-    suffix = _suffix(path.name)
-    if kind != "kernels" and suffix not in (".csv", ".csv.gz", None):
-        raise UsageError(f"A kind picks the table of a CSV file. A {suffix} file holds them all.")
-    match suffix:
-        case ".pftrace":
-            from cuda_monitor.formats.timeline import to_pftrace
-
-            with files.new_stream(path, overwrite) as file:
-                to_pftrace.write(tables, file, progress)
-        case ".json" | ".json.gz":
-            from cuda_monitor.formats.timeline import to_json
-
-            with files.new_stream(path, overwrite) as file:
-                to_json.write(tables, file, progress)
-        case ".csv" | ".csv.gz":
-            from cuda_monitor.formats.tabular import to_csv
-
-            with files.new_stream(path, overwrite) as file:
-                to_csv.write(tables, kind, file, progress)
-        case ".html":
-            from cuda_monitor.formats.tabular import to_html
-
-            with files.new_file(path, overwrite) as draft:
-                to_html.write(tables, draft)
-        case ".zip":
-            save(tables, path, overwrite=overwrite)
-        case _:
-            raise UsageError(
-                f"Cannot tell a format from the name {path.name!r}."
-                f" End it in one of {', '.join(SUFFIXES)}."
-            )
-
-
-def _suffix(name: str) -> str | None:
-    return next((suffix for suffix in SUFFIXES if name.lower().endswith(suffix)), None)
+    exporter = registry.exporter_for(path)
+    if exporter is None and not path.name.lower().endswith(".zip"):
+        raise UsageError(
+            f"Cannot tell a format from the name {path.name!r}. End it in one of {suffix_choices()}."
+        )
+    write_table = getattr(exporter, "write_table", None)
+    if kind != "kernels" and write_table is None:
+        raise UsageError(
+            f"A kind picks the table of a CSV file. A {registry.suffix(path)} file holds them all."
+        )
+    if exporter is None:
+        save(tables, path, overwrite=overwrite)
+        return
+    with files.new_stream(path, overwrite) as file:
+        if write_table is None:
+            exporter.write(tables, file, progress)
+        else:
+            write_table(tables, kind, file, progress)

@@ -16,6 +16,7 @@ from cuda_monitor.formats.saved import manifest
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+GZIP_MAGIC = b"\x1f\x8b"
 TEMPORARY = ".unfinished-"
 """Prefix of whatever is still being written. Readers of Parquet folders skip such names."""
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cuda_monitor._errors import TraceFormatError, UnknownNameError, UsageError
-from cuda_monitor.formats import files
+from cuda_monitor.formats import files, registry
 from cuda_monitor.formats.locating import find_traces, identify
 from cuda_monitor.formats.saved import sources
 from cuda_monitor.tables import Info, Rows, Tables, schema
@@ -24,11 +24,9 @@ def load(
     """The trace at `path`, or its tables `kinds`, or its rows from `start` to `end`."""
     _check_times(start, end)
     path = _one_trace(path)
-    if identify(path) == "json":
-        from cuda_monitor.formats.importers import from_json
-
+    if identify(path) == "imported":
         wanted = _wanted(kinds, ())
-        tables = from_json.read(path)
+        tables: Tables = registry.importer_for(path).read(path)
         if wanted is not None:
             tables = replace(tables, arrays=_only(tables.arrays, wanted))
     else:
@@ -46,10 +44,11 @@ def load(
 def read_info(path: files.PathLike) -> Info:
     """A trace's info, without its rows. Of a JSON file, only what its header says."""
     path = _one_trace(path)
-    if identify(path) == "json":
-        from cuda_monitor.formats.importers import from_json
-
-        return from_json.read_info(path)
+    if identify(path) == "imported":
+        importer = registry.importer_for(path)
+        has_shortcut = hasattr(importer, "read_info")
+        info: Info = importer.read_info(path) if has_shortcut else importer.read(path).info
+        return info
     with _source(path) as source:
         return source.manifest().info
 

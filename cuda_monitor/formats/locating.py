@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-import gzip
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from cuda_monitor._errors import TraceFormatError
-from cuda_monitor.formats import files
+from cuda_monitor.formats import files, registry
 from cuda_monitor.formats.saved import manifest, sources
 
-GZIP_MAGIC = b"\x1f\x8b"
-
 _MAX_DEPTH = 4
-_TRACE_KEYS = re.compile(rb'"(traceEvents|ph|deviceProperties|distributedInfo)"\s*:')
 
 
 class MissingError(TraceFormatError, FileNotFoundError):
     """There is nothing at the path."""
 
 
-def identify(path: files.PathLike) -> Literal["saved", "zip", "json", "folder"]:
+def identify(path: files.PathLike) -> Literal["saved", "zip", "imported", "folder"]:
     """How to read `path`. A `"folder"` is not a trace itself, but may hold some."""
     path = files.as_path(path)
     try:
         if path.is_dir():
             return "saved" if _is_saved(path) else "folder"
         if path.exists() and not path.is_file():
-            return "json"  # A pipe can be read only once.
+            return "imported"  # A pipe can be read only once.
         with path.open("rb") as file:
-            return "zip" if file.read(2) == b"PK" else "json"
+            return "zip" if file.read(2) == b"PK" else "imported"
     except FileNotFoundError:
         raise MissingError(f"{path} does not exist.") from None
     except OSError as error:
@@ -42,7 +37,7 @@ def identify(path: files.PathLike) -> Literal["saved", "zip", "json", "folder"]:
 def find_traces(path: files.PathLike) -> list[Path]:
     """`path` itself if it is a trace, or else the traces under it, with rank 2 before rank 10.
 
-    Beside saved traces, JSON files are taken to be exports of them, and are left out.
+    Beside saved traces, files of other formats are taken to be exports of them, and are left out.
     """
     path = files.as_path(path)
     if path.name == manifest.NAME and manifest.is_ours(path.parent):
@@ -51,7 +46,7 @@ def find_traces(path: files.PathLike) -> list[Path]:
         return [path]
     entries = sorted(_walk(path, _MAX_DEPTH), key=_natural_order)
     found = [entry for entry in entries if entry.is_dir() or _is_zipped_trace(entry)]
-    found = found or [entry for entry in entries if _is_json_trace(entry)]
+    found = found or [entry for entry in entries if registry.is_importable(entry)]
     if not found:
         raise TraceFormatError(
             f"{path} holds no trace: it has no {manifest.NAME}, and no saved trace or"
@@ -93,15 +88,3 @@ def _is_zipped_trace(file: Path) -> bool:
     except TraceFormatError as error:
         # A damaged file is listed, so that loading names it and no rank goes missing unnoticed.
         return error.__cause__ is not None
-
-
-def _is_json_trace(file: Path) -> bool:
-    if not file.name.lower().endswith((".json", ".json.gz")):
-        return False
-    try:
-        with file.open("rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
-            head = stream.read(1 << 18)
-    except (OSError, EOFError, zlib.error):
-        return True
-    return not head or _TRACE_KEYS.search(head.replace(b"\0", b"")) is not None

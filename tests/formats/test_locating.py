@@ -14,7 +14,7 @@ def test_each_kind_of_path_is_identified(tmp_path):
     formats.export(kernels(1), tmp_path / "t.zip")
     formats.export(kernels(1), tmp_path / "t.json.gz")
     found = [formats.identify(tmp_path / name) for name in ("saved", "t.zip", "t.json.gz", ".")]
-    assert found == ["saved", "zip", "json", "folder"]
+    assert found == ["saved", "zip", "imported", "folder"]
     assert formats.find_traces(tmp_path) == [tmp_path / "saved", tmp_path / "t.zip"]
     assert formats.find_traces(tmp_path / "saved" / "manifest.json") == [tmp_path / "saved"]
     with pytest.raises(cm.TraceFormatError, match="holds 2 traces"):

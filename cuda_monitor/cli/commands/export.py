@@ -8,13 +8,13 @@ from cuda_monitor import formats
 from cuda_monitor.cli.inputs import PATH_HELP, load_one
 from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.display.overview import headline
-from cuda_monitor.formats.exporting import SUFFIXES
+from cuda_monitor.formats.exporting import suffix_choices
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help=PATH_HELP)
-    add("output", metavar="OUT", help=f"the file to write: {', '.join(SUFFIXES)}")
+    add("output", metavar="OUT", help=f"the file to write: {suffix_choices()}")
     add("--kind", default="kernels", help="the table to write as CSV (default: kernels)")
     add("--rank", type=int, metavar="N", help="which rank of a job to export")
     add("--overwrite", action="store_true", help="replace OUT if it exists")

@@ -18,11 +18,11 @@ from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.display.report import TRACE_SECTIONS, Report, of_trace
 from cuda_monitor.display.report.page import page
 from cuda_monitor.formats.files import new_file
+from cuda_monitor.formats.registry import export_suffixes
 from cuda_monitor.tables import Tables
 
 _FORMATS = (*output.WRITERS, "html")
 _SECTIONS = (*TRACE_SECTIONS, "ranks")
-_EXPORTED_ONLY = ("pftrace", "gz", "zip")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     path = None if args.output == Path("-") else args.output
     suffix = path.suffix[1:].lower() if path else ""
-    if suffix in _EXPORTED_ONLY:
+    if suffix not in _FORMATS and f".{suffix}" in (*export_suffixes(), ".gz", ".zip"):
         raise UsageError(f"A report is text, JSON, CSV or HTML. To write {path}, use `export`.")
     form = args.format or (suffix if suffix in _FORMATS else "table")
     if form == "html" and not path and sys.stdout.isatty():

@@ -1,4 +1,4 @@
-"""Reading the Chrome JSON that torch.profiler and `chrome_writer` write."""
+"""Reading the Chrome JSON that torch.profiler and our own export write."""
 
 from __future__ import annotations
 
@@ -39,12 +39,18 @@ _COLUMNS = {
     "synchronization": ("start", "end", "type", "correlation_id", "context_id", "stream_id"),
     "graph_trace": ("start", "end", "device_id", "stream_id", "correlation_id", "graph_id"),
 }
+_TRACE_KEYS = re.compile(rb'"(traceEvents|ph|deviceProperties|distributedInfo)"\s*:')
 _COPY_NAME = re.compile(r"Memcpy (\w+)(?: \((.*) -> (.*)\))?")
 _CALL_SUFFIX = re.compile(r"(_v\d+|_ptsz|_ptds)+$")
 _NOT_A_SCOPE = re.compile(r".*::|.*Backward\d*$")
 _LATEST = 2**63 - 1
 _DAY = 86_400 * 10**9
 _EXACT = decimal.Context(prec=40, traps=[])
+
+
+def recognises(head: bytes) -> bool:
+    """Whether a file that begins so is such a trace."""
+    return _TRACE_KEYS.search(head.replace(b"\0", b"")) is not None
 
 
 def read(path: Path) -> Tables:

@@ -14,8 +14,8 @@ from typing import TypeVar
 import msgspec
 
 from cuda_monitor._errors import TraceFormatError
+from cuda_monitor.formats.files import GZIP_MAGIC
 from cuda_monitor.formats.importers import _nesting
-from cuda_monitor.formats.locating import GZIP_MAGIC
 
 MAX_DEPTH = 100
 MAX_EXPANSION = 200

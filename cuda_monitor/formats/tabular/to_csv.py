@@ -22,7 +22,7 @@ def defuse(text: str) -> str:
     return f"'{text}" if risky else text
 
 
-def write(
+def write_table(
     tables: Tables, kind: str, file: BufferedIOBase, progress: Callable[[int, int], object]
 ) -> None:
     """Write the table `kind` as UTF-8, with a header and with all text in quotes."""

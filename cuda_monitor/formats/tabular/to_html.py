@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Callable
+from io import BufferedIOBase
 
 from cuda_monitor.display.report import of_trace
 from cuda_monitor.display.report.page import page
 from cuda_monitor.tables import Tables
 
 
-def write(tables: Tables, path: Path) -> None:
+def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], object]) -> None:
     """Write one file with the summary, the advice and a timeline."""
-    path.write_text(page(of_trace(tables), tables), "utf-8")
+    file.write(page(of_trace(tables), tables).encode())
