@@ -41,7 +41,8 @@ def export(
     exporter = registry.exporter_for(path)
     if exporter is None and not path.name.lower().endswith(".zip"):
         raise UsageError(
-            f"Cannot tell a format from the name {path.name!r}. End it in one of {suffix_choices()}."
+            f"Cannot tell a format from the name {path.name!r}."
+            f" End it in one of {suffix_choices()}."
         )
     write_table = getattr(exporter, "write_table", None)
     if kind != "kernels" and write_table is None:

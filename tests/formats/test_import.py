@@ -137,8 +137,10 @@ def test_kinds_times_and_the_header_alone(load, tmp_path):
     ],
     ids=["gzip", "bom", "gzip-bom", "utf-16", "reformatted", "floats", "base", "inf"],
 )
-def test_resavings_load_the_same(load, content):
-    assert_same(load(content), load(TEXT))
+def test_resavings_load_the_same(load, content, tmp_path):
+    expected = load(TEXT)
+    assert_same(load(content), expected)
+    assert_same(formats.load(tmp_path), expected)
 
 
 def test_a_bare_array_in_the_old_categories(load):

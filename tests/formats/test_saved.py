@@ -250,7 +250,8 @@ def test_a_part_cannot_ask_for_python_objects(saved):
     [
         ({"version": 2, "info": None}, "format 2.*pip install --upgrade"),
         ({"version": "1"}, "damaged"),
-        ({"health": {"dropped": "many", "notes": []}}, "dropped should be int"),
+        ({"health": {"dropped": "many", "notes": []}}, r"Expected `int`.*health.dropped"),
+        ({"health": None}, "damaged.*health"),
         ({"format": "npm"}, "another tool's"),
     ],
 )
@@ -317,7 +318,8 @@ from cuda_monitor import formats
 from tests.formats.samples import training_step
 assert not {{"pyarrow", "msgspec"}} & sys.modules.keys()
 formats.save(training_step(), {str(tmp_path)!r})
+assert "msgspec" not in sys.modules
 formats.load({str(tmp_path)!r})
-assert not {{"pandas", "msgspec"}} & sys.modules.keys()
+assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

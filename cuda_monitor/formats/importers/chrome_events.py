@@ -122,13 +122,13 @@ _HEADER = msgspec.json.Decoder(Header | list[msgspec.Raw], strict=False)
 _ARGUMENTS = msgspec.json.Decoder(Arguments | None, strict=False)
 
 
-def parse(text: bytearray) -> tuple[Header, list[Event] | None]:
+def parse(text: bytes) -> tuple[Header, list[Event] | None]:
     """The header and events of a trace, which may be a bare array of events."""
     parsed = _DOCUMENT.decode(text)
     return (Header(), parsed) if isinstance(parsed, list) else (parsed, parsed.events)
 
 
-def parse_header(text: bytearray) -> Header:
+def parse_header(text: bytes) -> Header:
     """The header alone."""
     parsed = _HEADER.decode(text)
     return parsed if isinstance(parsed, Header) else Header()

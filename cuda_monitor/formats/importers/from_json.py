@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from cuda_monitor.formats import kineto
 from cuda_monitor.formats.importers import chrome_events, json_source
 from cuda_monitor.formats.importers.chrome_events import Arguments, Event, Header
+from cuda_monitor.formats.text import decode
 from cuda_monitor.tables import Info, Rows, StringsBuilder, Tables, schema
 
 _TABLES = {
@@ -39,7 +40,7 @@ _COLUMNS = {
     "synchronization": ("start", "end", "type", "correlation_id", "context_id", "stream_id"),
     "graph_trace": ("start", "end", "device_id", "stream_id", "correlation_id", "graph_id"),
 }
-_TRACE_KEYS = re.compile(rb'"(traceEvents|ph|deviceProperties|distributedInfo)"\s*:')
+_TRACE_KEYS = re.compile(r'"(traceEvents|ph|deviceProperties|distributedInfo)"\s*:')
 _COPY_NAME = re.compile(r"Memcpy (\w+)(?: \((.*) -> (.*)\))?")
 _CALL_SUFFIX = re.compile(r"(_v\d+|_ptsz|_ptds)+$")
 _NOT_A_SCOPE = re.compile(r".*::|.*Backward\d*$")
@@ -50,7 +51,7 @@ _EXACT = decimal.Context(prec=40, traps=[])
 
 def recognises(head: bytes) -> bool:
     """Whether a file that begins so is such a trace."""
-    return _TRACE_KEYS.search(head.replace(b"\0", b"")) is not None
+    return _TRACE_KEYS.search(decode(head)) is not None
 
 
 def read(path: Path) -> Tables:
@@ -71,7 +72,7 @@ def _check_events(path: Path, header: Header, events: list[Event]) -> None:
         raise json_source.not_a_trace(path, "its events are another tool's")
 
 
-def _convert(path: Path, text: bytearray) -> Tables:
+def _convert(path: Path, text: bytes) -> Tables:
     header, events = chrome_events.parse(text)
     if events is None:
         raise json_source.not_a_trace(path, 'it has no "traceEvents"')
@@ -81,7 +82,7 @@ def _convert(path: Path, text: bytearray) -> Tables:
     try:
         return _Importer(header, events).tables()
     except (OverflowError, ValueError) as error:
-        if isinstance(error, msgspec.DecodeError | UnicodeDecodeError):
+        if isinstance(error, msgspec.DecodeError):
             raise
         raise json_source.not_a_trace(path, f"a number is out of range ({error})") from error
 

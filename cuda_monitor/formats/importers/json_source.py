@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import re
@@ -16,6 +15,7 @@ import msgspec
 from cuda_monitor._errors import TraceFormatError
 from cuda_monitor.formats.files import GZIP_MAGIC
 from cuda_monitor.formats.importers import _nesting
+from cuda_monitor.formats.text import decode
 
 MAX_DEPTH = 100
 MAX_EXPANSION = 200
@@ -26,7 +26,6 @@ MAX_BYTES = 8 << 30
 
 _T = TypeVar("_T")
 _CHUNK = 1 << 22
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _OPENING = re.compile(rb"\s*+[\[{]")
 _TOKENS = re.compile(
     rb"""(?:"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt])*+"|[^"nNiI+-]++|[-+](?=\d)|null)++"""
@@ -41,9 +40,9 @@ _BAD_IN_STRING = re.compile(
 )
 
 
-def parse(path: Path, convert: Callable[[bytearray], _T]) -> _T:
+def parse(path: Path, convert: Callable[[bytes], _T]) -> _T:
     """`convert` of the file's JSON text, which it parses with msgspec."""
-    text = _as_utf8(_read(path))
+    text = decode(_read(path)).encode()
     if not _OPENING.match(text):
         problem = "it does not begin as JSON does" if text.strip() else "it is empty"
         raise not_a_trace(path, problem)
@@ -57,7 +56,7 @@ def parse(path: Path, convert: Callable[[bytearray], _T]) -> _T:
             return convert(text)
         except msgspec.ValidationError:
             raise
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except msgspec.DecodeError:
             return convert(_repaired(text))
     except (msgspec.DecodeError, RecursionError) as error:
         raise not_a_trace(path, str(error)) from error
@@ -113,23 +112,14 @@ def _expand(path: Path, compressed: io.BytesIO) -> bytearray:
 
 def _worth_reading(text: bytearray) -> bool:
     """Whether the beginning leaves any hope, so that a huge file of another kind fails at once."""
-    first = bytes(text[:64]).removeprefix(codecs.BOM_UTF8).lstrip()[:1]
-    return first in (b"", b"{", b"[") or text.startswith(_UTF16)
+    return decode(text[:64]).lstrip()[:1] in ("", "{", "[")
 
 
-def _as_utf8(text: bytearray) -> bytearray:
-    if text.startswith(_UTF16):
-        return bytearray(text.decode("utf-16", "replace").encode())
-    if text.startswith(codecs.BOM_UTF8):
-        del text[: len(codecs.BOM_UTF8)]
-    return text
-
-
-def _repaired(text: bytearray) -> bytearray:
+def _repaired(text: bytes) -> bytes:
     """The text without the faults that torch.profiler is known to write.
 
-    They are `inf` and `nan` for numbers, and names with control characters, stray backslashes
-    or bytes that are not UTF-8.
+    They are `inf` and `nan` for numbers, and names with control characters or stray backslashes,
+    such as those of a byte that `decode` spelt out.
     """
 
     def escaped(match: re.Match[bytes]) -> bytes:
@@ -140,5 +130,4 @@ def _repaired(text: bytearray) -> bytearray:
             return _BAD_IN_STRING.sub(escaped, match[0])
         return b"null" if match.lastgroup == "number" else match[0]
 
-    valid = text.decode("utf-8", "backslashreplace").encode()
-    return bytearray(_TOKENS.sub(mended, valid))
+    return _TOKENS.sub(mended, text)

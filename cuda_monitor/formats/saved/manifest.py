@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
 
 from cuda_monitor import __version__
 from cuda_monitor._errors import TraceFormatError
-from cuda_monitor.tables import Device, Health, Info
+from cuda_monitor.formats import text
+from cuda_monitor.tables import Health, Info
 
 NAME = "manifest.json"
 FORMAT = "cuda_monitor trace"
@@ -22,24 +22,14 @@ STRINGS = "_strings"
 CONTEXT = "_context_"
 """Prefix of the folders that hold `Tables.context`."""
 
-_T = TypeVar("_T", Device, Health, Info)
-_NUMBER, _TEXT = (int, type(None)), (str, type(None))
-_TYPES: dict[str, type | tuple[type, ...]] = {
-    "int": int,
-    "str": str,
-    "bool": bool,
-    "int | None": _NUMBER,
-    "str | None": _TEXT,
-}
-
 
 @dataclass(frozen=True)
 class Manifest:
     """What a saved trace says about itself."""
 
-    info: Info = field(default_factory=Info)
-    health: Health = field(default_factory=Health)
-    rows: Mapping[str, int] = field(default_factory=dict)
+    info: Info
+    health: Health
+    rows: Mapping[str, int]
     """By folder. An unfinished trace can hold more rows than this, never fewer."""
 
     def encode(self) -> bytes:
@@ -61,57 +51,38 @@ class Manifest:
     @classmethod
     def decode(cls, data: bytes, trace: Path) -> Manifest:
         """Parse the manifest of the trace at `trace`."""
+        import msgspec  # Here, so that a process that only writes traces does without it.
+
         try:
             document = json.loads(data)
             if not isinstance(document, dict) or document.get("format") != FORMAT:
                 raise TraceFormatError(
                     f"{trace} is not a saved trace: its {NAME} is another tool's."
                 )
-            if document["version"] > VERSION:
+            if (version := msgspec.convert(document, _Versioned).version) > VERSION:
                 raise TraceFormatError(
-                    f"{trace} is in trace format {document['version']}, and this release reads"
+                    f"{trace} is in trace format {version}, and this release reads"
                     f" up to format {VERSION}: pip install --upgrade cuda-monitor"
                 )
-            info, health = document["info"], document["health"]
-            return cls(
-                _build(
-                    Info,
-                    info,
-                    devices=tuple(_build(Device, device) for device in info["devices"]),
-                    thread_names={int(k): str(v) for k, v in info["thread_names"].items()},
-                    worker_threads=frozenset(map(int, info["worker_threads"])),
-                ),
-                _build(Health, health, notes=tuple(map(str, health["notes"]))),
-                {name: int(count) for name, count in document["rows"].items()},
-            )
-        except (
-            ValueError,
-            TypeError,
-            KeyError,
-            AttributeError,
-            OverflowError,
-            RecursionError,
-        ) as e:
+            return msgspec.convert(document, cls, str_keys=True)
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise TraceFormatError(
-                f"The {NAME} of {trace} is damaged ({type(e).__name__}: {e}). Restore it from a"
-                " copy, or read the trace's Parquet files with another tool."
-            ) from e
+                f"The {NAME} of {trace} is damaged ({error}). Restore it from a copy, or read the"
+                " trace's Parquet files with another tool."
+            ) from error
 
 
-def _build(cls: type[_T], stored: Mapping[str, Any], **converted: Any) -> _T:
-    """A dataclass from the stored values of its plain fields, and the others ready made."""
-    for each in fields(cls):
-        if each.name in stored and each.name not in converted:
-            if not isinstance(stored[each.name], _TYPES[str(each.type)]):
-                raise TypeError(f"{each.name} should be {each.type}")
-            converted[each.name] = stored[each.name]
-    return cls(**converted)
+@dataclass(frozen=True)
+class _Versioned:
+    """The part of a manifest that is the same in every version of the format."""
+
+    version: int
 
 
 def is_ours(folder: Path) -> bool:
     """Whether `folder` holds a manifest of this format, of any version, even a truncated one."""
     try:
         with (folder / NAME).open("rb") as file:
-            return f'"{FORMAT}"'.encode() in file.read(1 << 24).replace(b"\0", b"")
+            return f'"{FORMAT}"' in text.decode(file.read(1 << 24))
     except OSError:
         return False
