@@ -98,7 +98,7 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
         if path.exists() and not overwrite:
             raise already_exists(path)
         target = Path(os.path.realpath(path))
-        if target.name == manifest.NAME and manifest.is_ours(target.parent):
+        if target.name == manifest.NAME and manifest.exists_in(target.parent):
             raise ExistsError(f"{path} belongs to a saved trace. Choose another path.")
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = temporary(target.parent)

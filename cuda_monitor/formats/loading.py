@@ -10,7 +10,7 @@ from pathlib import Path
 from cuda_monitor._errors import TraceFormatError, UnknownNameError, UsageError
 from cuda_monitor.formats import files, registry
 from cuda_monitor.formats.locating import find_traces, identify
-from cuda_monitor.formats.saved import sources
+from cuda_monitor.formats.saved import storage
 from cuda_monitor.tables import Info, Rows, Tables, schema
 
 
@@ -32,8 +32,8 @@ def load(
     else:
         from cuda_monitor.formats.saved import reading
 
-        with _source(path) as source:
-            tables = reading.read(source, _wanted(kinds, source.folders()), start, end)
+        with _open_storage(path) as stored:
+            tables = reading.read(stored, _wanted(kinds, stored.folders()), start, end)
     if start is None and end is None:
         return tables
     from cuda_monitor.analysis.select import select
@@ -49,8 +49,8 @@ def read_info(path: files.PathLike) -> Info:
         has_shortcut = hasattr(importer, "read_info")
         info: Info = importer.read_info(path) if has_shortcut else importer.read(path).info
         return info
-    with _source(path) as source:
-        return source.manifest().info
+    with _open_storage(path) as stored:
+        return stored.manifest().info
 
 
 def _one_trace(path: files.PathLike) -> Path:
@@ -63,8 +63,8 @@ def _one_trace(path: files.PathLike) -> Path:
     return found[0]
 
 
-def _source(path: Path) -> sources.Source:
-    return sources.FolderSource(path) if path.is_dir() else sources.ZipSource(path)
+def _open_storage(path: Path) -> storage.TraceStorage:
+    return storage.FolderStorage(path) if path.is_dir() else storage.ZipStorage(path)
 
 
 def _check_times(start: int | None, end: int | None) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from cuda_monitor._errors import TraceFormatError
 from cuda_monitor.formats import files, registry
-from cuda_monitor.formats.saved import manifest, sources
+from cuda_monitor.formats.saved import manifest, storage
 
 _MAX_DEPTH = 4
 
@@ -40,7 +40,7 @@ def find_traces(path: files.PathLike) -> list[Path]:
     Beside saved traces, files of other formats are taken to be exports of them, and are left out.
     """
     path = files.as_path(path)
-    if path.name == manifest.NAME and manifest.is_ours(path.parent):
+    if path.name == manifest.NAME and manifest.exists_in(path.parent):
         return [path.parent]
     if identify(path) != "folder":
         return [path]
@@ -57,7 +57,7 @@ def find_traces(path: files.PathLike) -> list[Path]:
 
 def _is_saved(folder: Path) -> bool:
     """Whether `folder` is a saved trace, even one whose manifest is beyond recognition."""
-    return manifest.is_ours(folder) or (
+    return manifest.exists_in(folder) or (
         (folder / manifest.NAME).is_file() and any(folder.glob("*/part-*-*.parquet"))
     )
 
@@ -83,7 +83,7 @@ def _is_zipped_trace(file: Path) -> bool:
     if file.suffix.lower() != ".zip":
         return False
     try:
-        with sources.ZipSource(file):
+        with storage.ZipStorage(file):
             return True
     except TraceFormatError as error:
         # A damaged file is listed, so that loading names it and no rank goes missing unnoticed.

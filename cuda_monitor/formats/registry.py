@@ -30,7 +30,7 @@ _USUAL_SUFFIX = ".json"
 """Its importer takes a file that nothing else claims, and says what is wrong with it."""
 
 
-class _Entry(NamedTuple):
+class _FormatModule(NamedTuple):
     suffix: str
     module: str
 
@@ -74,20 +74,22 @@ def suffix(path: Path) -> str:
 
 
 @cache
-def _entries(direction: str) -> list[_Entry]:
+def _entries(direction: str) -> list[_FormatModule]:
     """The modules whose names begin with `from` or `to`. A dialect comes before its format."""
     paths = Path(__file__).parent.glob(f"*/{direction}_*.py")
     return [
-        _Entry(f".{path.stem.split('_')[1]}", f"{__package__}.{path.parent.name}.{path.stem}")
+        _FormatModule(
+            f".{path.stem.split('_')[1]}", f"{__package__}.{path.parent.name}.{path.stem}"
+        )
         for path in sorted(paths, key=lambda path: path.stem, reverse=True)
     ]
 
 
-def _importers_of(wanted: str) -> list[_Entry]:
+def _importers_of(wanted: str) -> list[_FormatModule]:
     return [entry for entry in _entries("from") if entry.suffix == wanted]
 
 
-def _first_to_recognise(head: bytes, entries: Iterable[_Entry]) -> ModuleType | None:
+def _first_to_recognise(head: bytes, entries: Iterable[_FormatModule]) -> ModuleType | None:
     importers = (entry.load() for entry in entries)
     return next((each for each in importers if each.recognises(head)), None) if head else None
 

@@ -16,7 +16,7 @@ import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.analysis.attribution import scope_paths
 from cuda_monitor.analysis.select import select
-from cuda_monitor.formats.saved import parts, sources, streaming
+from cuda_monitor.formats.saved import parts, storage, streaming
 from cuda_monitor.formats.saved.streaming import TraceWriter
 from cuda_monitor.tables import Health, Info, Tables, schema
 from tests.formats import samples
@@ -110,8 +110,8 @@ def test_a_load_that_meets_a_merge_starts_again(tmp_path, monkeypatch):
     writer = TraceWriter(tmp_path)
     writer.write(kernels(2))
     writer.write(kernels(2, first=2))
-    listing = sources.FolderSource.files
-    monkeypatch.setattr(sources.FolderSource, "files", lambda *a: (listing(*a), writer.close())[0])
+    listing = storage.FolderStorage.files
+    monkeypatch.setattr(storage.FolderStorage, "files", lambda *a: (listing(*a), writer.close())[0])
     tables = formats.load(tmp_path)
     assert (count_in_sequence(tables), tables.health.ok) == (4, True)
 

@@ -24,21 +24,21 @@ from cuda_monitor.recording.monitor import Monitor
 from cuda_monitor.recording.run import EXIT_TIMEOUT
 
 if TYPE_CHECKING:
-    from cuda_monitor.cli.agent.sink import Sink
+    from cuda_monitor.cli.agent.saver import BatchSaver
     from cuda_monitor.live import Watch
 
 _PORTS_TO_TRY = 64
 _SIGNAL_TIMEOUT = 2.0
 """How long a process that a signal is ending waits for the GPU to finish its work."""
 
-_recorders: dict[int, _Recorder] = {}
+_recorders: dict[int, _ProcessRecorder] = {}
 """By process id: what a forked child inherits is not its own."""
 _exit = os._exit
 
 
 def start(settings: str) -> None:
     """Begin recording this process, or wait until another thread has."""
-    _recorders.setdefault(os.getpid(), _Recorder(Settings.parse(settings))).start()
+    _recorders.setdefault(os.getpid(), _ProcessRecorder(Settings.parse(settings))).start()
 
 
 def finish() -> None:
@@ -54,7 +54,7 @@ def _finish_and_exit(status: int) -> NoReturn:
         _exit(status)
 
 
-class _Recorder:
+class _ProcessRecorder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock: Any = threading.RLock()
@@ -63,7 +63,7 @@ class _Recorder:
         self._monitor: Monitor | Watch | None = None
         self._flight_recorder: Watch | None = None
         self._dumped_for: set[signal.Signals] = set()
-        self._sink: Sink | None = None
+        self._saver: BatchSaver | None = None
         self._port_claim: socket.socket | None = None
         # The child of a recording process is started on spec. Most such children never use CUDA.
         self._speculative = bool(_recorders)
@@ -77,7 +77,7 @@ class _Recorder:
             if self._settings.saves:
                 # Here, and not on a thread of ours: a child that the program forked in the middle
                 # of importing pyarrow would inherit the import's lock.
-                importlib.import_module("cuda_monitor.cli.agent.sink")
+                importlib.import_module("cuda_monitor.cli.agent.saver")
             os._exit = _finish_and_exit  # A forked child of multiprocessing leaves this way.
             atexit.register(finish)
             delay = self._settings.not_before - time.time()
@@ -102,9 +102,9 @@ class _Recorder:
             try:
                 with self._reporting("was not recorded to its end"):
                     monitor.stop(timeout=_SIGNAL_TIMEOUT if termination.fatal() else EXIT_TIMEOUT)
-                if self._sink is not None:
+                if self._saver is not None:
                     with self._reporting("could not close its trace"):
-                        self._sink.close()
+                        self._saver.close()
                 self._dump_for_signals()
             finally:
                 termination.release()
@@ -140,11 +140,11 @@ class _Recorder:
         settings = self._settings
         options: dict[str, Any] = dict(settings.watch)
         if settings.folder is not None:
-            from cuda_monitor.cli.agent.sink import Sink
+            from cuda_monitor.cli.agent.saver import BatchSaver
 
             on_failure = partial(self._report, "goes on without saving its trace")
-            self._sink = Sink(settings.folder, late=late, on_failure=on_failure)
-            options["on_batch"] = self._sink.write
+            self._saver = BatchSaver(settings.folder, late=late, on_failure=on_failure)
+            options["on_batch"] = self._saver.write
         if options.get("metrics_port"):
             options["metrics_port"] = self._claim_port(options["metrics_port"])
         if settings.watch:

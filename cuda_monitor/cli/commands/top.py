@@ -102,7 +102,9 @@ def _follow(console: Console, url: str, first: Scrape, interval: float) -> Scrap
             try:
                 scrape, status = _scrape(url), ""
             except _FAILURES as error:
-                if isinstance(getattr(error, "reason", error), ConnectionRefusedError | _NotOurs):
+                if isinstance(
+                    getattr(error, "reason", error), ConnectionRefusedError | _ForeignEndpointError
+                ):
                     return history[-1]
                 status = "Not answering: "
                 continue
@@ -115,7 +117,7 @@ def _follow(console: Console, url: str, first: Scrape, interval: float) -> Scrap
     return None
 
 
-class _NotOurs(ValueError):
+class _ForeignEndpointError(ValueError):
     """The endpoint answers, but with none of cuda_monitor's metrics."""
 
 
@@ -127,7 +129,7 @@ def _scrape(url: str) -> Scrape:
     with opener.open(url, timeout=_TIMEOUT_SECONDS) as reply:
         scrape = Scrape(reply.read(_MAX_REPLY_BYTES).decode(errors="replace"))
     if not scrape:
-        raise _NotOurs("it has none of cuda_monitor's")
+        raise _ForeignEndpointError("it has none of cuda_monitor's")
     return scrape
 
 

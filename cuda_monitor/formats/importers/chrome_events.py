@@ -13,7 +13,7 @@ from cuda_monitor.tables import Device, Health, Info
 _NO_ARGUMENTS = msgspec.Raw(b"null")
 
 
-class Event(msgspec.Struct, gc=False):
+class ChromeEvent(msgspec.Struct, gc=False):
     """Arguments stay unparsed until they are wanted: most events' never are."""
 
     ph: str = ""
@@ -26,7 +26,7 @@ class Event(msgspec.Struct, gc=False):
     args: msgspec.Raw = _NO_ARGUMENTS
 
 
-class Arguments(msgspec.Struct, gc=False, rename=kineto.ARGUMENTS):
+class ChromeArguments(msgspec.Struct, gc=False, rename=kineto.ARGUMENTS):
     """An event's arguments, under the names of the columns that they fill."""
 
     device_id: int | None = None
@@ -73,7 +73,7 @@ class _Distributed(msgspec.Struct):
     rank: int | None = None
 
 
-class _Ours(msgspec.Struct):
+class _OwnKeys(msgspec.Struct):
     """What an exported trace knew that torch.profiler's conventions have no place for."""
 
     pid: int | None = None
@@ -84,7 +84,7 @@ class _Ours(msgspec.Struct):
     health: Health = Health()
 
 
-class Header(msgspec.Struct):
+class ChromeHeader(msgspec.Struct):
     """The keys beside the events."""
 
     base_time: Decimal = msgspec.field(default=Decimal(0), name="baseTimeNanoseconds")
@@ -92,51 +92,51 @@ class Header(msgspec.Struct):
     distributed: _Distributed | None = msgspec.field(default=None, name="distributedInfo")
     host_name: str | None = None
     cupti_version: int | float | str | None = None
-    cuda_monitor: _Ours | None = None
+    cuda_monitor: _OwnKeys | None = None
 
     def info(self) -> Info:
-        ours = self.cuda_monitor or _Ours()
+        own = self.cuda_monitor or _OwnKeys()
         return Info(
             cupti_version=self.cupti_version if isinstance(self.cupti_version, int) else None,
             devices=tuple(properties.device() for properties in self.devices or ()),
             host=self.host_name,
-            pid=ours.pid,
+            pid=own.pid,
             rank=self.distributed.rank if self.distributed else None,
-            start=ours.start,
-            end=ours.end,
-            finished=ours.finished,
-            worker_threads=ours.worker_threads,
+            start=own.start,
+            end=own.end,
+            finished=own.finished,
+            worker_threads=own.worker_threads,
         )
 
     def health(self) -> Health:
         return self.cuda_monitor.health if self.cuda_monitor else Health()
 
 
-class _Document(Header):
-    events: list[Event] | None = msgspec.field(default=None, name="traceEvents")
+class _Document(ChromeHeader):
+    events: list[ChromeEvent] | None = msgspec.field(default=None, name="traceEvents")
 
 
 # Not strict, so that a number may also be written as 7.0 or "7".
-_DOCUMENT = msgspec.json.Decoder(_Document | list[Event], strict=False)
-_HEADER = msgspec.json.Decoder(Header | list[msgspec.Raw], strict=False)
-_ARGUMENTS = msgspec.json.Decoder(Arguments | None, strict=False)
+_DOCUMENT = msgspec.json.Decoder(_Document | list[ChromeEvent], strict=False)
+_HEADER = msgspec.json.Decoder(ChromeHeader | list[msgspec.Raw], strict=False)
+_ARGUMENTS = msgspec.json.Decoder(ChromeArguments | None, strict=False)
 
 
-def parse(text: bytes) -> tuple[Header, list[Event] | None]:
+def parse(text: bytes) -> tuple[ChromeHeader, list[ChromeEvent] | None]:
     """The header and events of a trace, which may be a bare array of events."""
     parsed = _DOCUMENT.decode(text)
-    return (Header(), parsed) if isinstance(parsed, list) else (parsed, parsed.events)
+    return (ChromeHeader(), parsed) if isinstance(parsed, list) else (parsed, parsed.events)
 
 
-def parse_header(text: bytes) -> Header:
+def parse_header(text: bytes) -> ChromeHeader:
     """The header alone."""
     parsed = _HEADER.decode(text)
-    return parsed if isinstance(parsed, Header) else Header()
+    return parsed if isinstance(parsed, ChromeHeader) else ChromeHeader()
 
 
-def arguments(events: Sequence[Event], *, free_form: bool = False) -> list[Arguments]:
+def arguments(events: Sequence[ChromeEvent], *, free_form: bool = False) -> list[ChromeArguments]:
     """Each event's arguments. Where users choose them, any of another type are passed over."""
-    nothing = Arguments()
+    nothing = ChromeArguments()
     result = []
     for event in events:
         try:

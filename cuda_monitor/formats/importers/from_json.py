@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from cuda_monitor.formats import kineto
 from cuda_monitor.formats.importers import chrome_events, json_source
-from cuda_monitor.formats.importers.chrome_events import Arguments, Event, Header
+from cuda_monitor.formats.importers.chrome_events import ChromeArguments, ChromeEvent, ChromeHeader
 from cuda_monitor.formats.text import decode
 from cuda_monitor.tables import Info, Rows, StringsBuilder, Tables, schema
 
@@ -64,7 +64,7 @@ def read_info(path: Path) -> Info:
     return json_source.parse(path, chrome_events.parse_header).info()
 
 
-def _check_events(path: Path, header: Header, events: list[Event]) -> None:
+def _check_events(path: Path, header: ChromeHeader, events: list[ChromeEvent]) -> None:
     if not any(event.ph for event in events):
         raise json_source.not_a_trace(path, "it has no trace events")
     categories = {category.lower() for category in {event.cat or "" for event in events}}
@@ -90,14 +90,14 @@ def _convert(path: Path, text: bytes) -> Tables:
 class _Importer:
     """Sorts events into tables."""
 
-    def __init__(self, header: Header, events: list[Event]) -> None:
+    def __init__(self, header: ChromeHeader, events: list[ChromeEvent]) -> None:
         self._header = header
         self._strings = StringsBuilder()
         self._thread_names: dict[int, str] = {}
         self._thread_of_lane: dict[int, int] = {}
         self._workers: set[int] = set()
-        self._events: dict[str, list[Event]] = defaultdict(list)
-        by_category: dict[str, list[Event]] = defaultdict(list)
+        self._events: dict[str, list[ChromeEvent]] = defaultdict(list)
+        by_category: dict[str, list[ChromeEvent]] = defaultdict(list)
         for event in events:
             if event.ph == "X":
                 by_category[event.cat or ""].append(event)
@@ -117,7 +117,7 @@ class _Importer:
         tables = Tables.build(arrays, self._strings.build(), self._header.health())
         return replace(tables, info=self._info(tables))
 
-    def _name_thread(self, event: Event) -> None:
+    def _name_thread(self, event: ChromeEvent) -> None:
         (arguments,) = chrome_events.arguments([event], free_form=True)
         name = str(arguments.name or "")
         if arguments.thread_id is not None:
@@ -133,7 +133,7 @@ class _Importer:
             if name and (is_worker or thread not in self._thread_names):
                 self._thread_names[thread] = name
 
-    def _sort_operators(self, events: list[Event], *, old: bool) -> None:
+    def _sort_operators(self, events: list[ChromeEvent], *, old: bool) -> None:
         """Find autograd's threads, and the scopes that older versions list among the operators."""
         for event in events:
             name = str(event.name)
@@ -143,7 +143,7 @@ class _Importer:
             elif name.startswith("ProfilerStep#") or (old and not _NOT_A_SCOPE.match(name)):
                 self._events["ranges"].append(event)
 
-    def _rows(self, table: str, events: list[Event]) -> Rows:
+    def _rows(self, table: str, events: list[ChromeEvent]) -> Rows:
         rows = np.zeros(len(events), schema.dtype(table, _COLUMNS.get(table)))
         names = rows.dtype.names or ()
         rows["start"] = _nanoseconds(map(attrgetter("ts"), events), missing=-_LATEST)
@@ -166,7 +166,7 @@ class _Importer:
         return rows
 
     def _details(
-        self, table: str, events: list[Event], arguments: list[Arguments]
+        self, table: str, events: list[ChromeEvent], arguments: list[ChromeArguments]
     ) -> Mapping[str, NDArray[Any]]:
         """The columns that only this table has."""
 
@@ -272,7 +272,9 @@ def _each(items: Sequence[Any], attribute: str, convert: Callable[[Any], int]) -
     return np.fromiter(map(cache(convert), map(attrgetter(attribute), items)), np.uint64)
 
 
-def _or_track(arguments: list[Arguments], key: str, events: list[Event], track: str) -> Any:
+def _or_track(
+    arguments: list[ChromeArguments], key: str, events: list[ChromeEvent], track: str
+) -> Any:
     """A device or stream: from the arguments, or failing that from the event's track."""
     pairs = zip(map(attrgetter(key), arguments), map(attrgetter(track), events), strict=True)
     return _integers(_number(place) if given is None else given for given, place in pairs)
@@ -287,7 +289,7 @@ def _number(track: int | str | None) -> int:
     return track & 0xFFFF_FFFF if track < 0 else track
 
 
-def _dimensions(arguments: list[Arguments], key: str) -> dict[str, NDArray[Any]]:
+def _dimensions(arguments: list[ChromeArguments], key: str) -> dict[str, NDArray[Any]]:
     sizes = np.array([size or (0, 0, 0) for size in map(attrgetter(key), arguments)], np.int64)
     return {f"{key}_{axis}": sizes[:, index] for index, axis in enumerate("xyz")}
 

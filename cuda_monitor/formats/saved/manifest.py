@@ -79,7 +79,7 @@ class _Versioned:
     version: int
 
 
-def is_ours(folder: Path) -> bool:
+def exists_in(folder: Path) -> bool:
     """Whether `folder` holds a manifest of this format, of any version, even a truncated one."""
     try:
         with (folder / NAME).open("rb") as file:

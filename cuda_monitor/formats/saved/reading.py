@@ -13,13 +13,13 @@ import numpy as np
 from cuda_monitor._errors import TraceFormatError
 from cuda_monitor._support import warn
 from cuda_monitor.formats.libraries import pa, pq
-from cuda_monitor.formats.saved import manifest, parts, sources
+from cuda_monitor.formats.saved import manifest, parts, storage
 from cuda_monitor.formats.tabular import arrow
 from cuda_monitor.tables import Health, Rows, StringsBuilder, Tables, schema
 from cuda_monitor.tables.container import in_time_order, not_in
 
 _DAMAGE = (
-    *sources.ZIP_ERRORS,
+    *storage.ZIP_ERRORS,
     pa.ArrowException,
     LookupError,
     TypeError,
@@ -32,13 +32,13 @@ _ATTEMPTS = 3
 _MAX_GROUP_ROWS = 1 << 24
 
 
-class _Span(NamedTuple):
+class _Bounds(NamedTuple):
     """The least and greatest of some values, each None if it is not known."""
 
     low: int | None = None
     high: int | None = None
 
-    def meets(self, other: _Span) -> bool:
+    def meets(self, other: _Bounds) -> bool:
         pairs = ((self.low, other.high), (other.low, self.high))
         return all(low is None or high is None or low <= high for low, high in pairs)
 
@@ -48,8 +48,8 @@ class _Group(NamedTuple):
 
     number: int
     rows: int
-    times: _Span
-    correlations: _Span
+    times: _Bounds
+    correlations: _Bounds
 
 
 @dataclass
@@ -60,35 +60,35 @@ class _Part:
 
 
 def read(
-    source: sources.Source, wanted: Collection[str] | None, start: int | None, end: int | None
+    trace: storage.TraceStorage, wanted: Collection[str] | None, start: int | None, end: int | None
 ) -> Tables:
     """The `wanted` tables. Row groups that the time range does not need are skipped."""
     for _ in range(_ATTEMPTS):
-        reader = _Reader(source)
-        tables = reader.read(wanted, _Span(start, end))
+        reader = _Reader(trace)
+        tables = reader.read(wanted, _Bounds(start, end))
         # What looks like damage in an unfinished trace can be its writer replacing parts.
         if tables.info.finished or not reader.problems:
             break
     if reader.problems:
         problems = " ".join(reader.problems[:3])
         if reader.lost_rows and not any(len(rows) for rows in tables.arrays.values()):
-            raise TraceFormatError(f"No rows of {source.path} could be read. {problems}")
-        warn(f"{source.path} is not whole; see trace.health. {problems}")
+            raise TraceFormatError(f"No rows of {trace.path} could be read. {problems}")
+        warn(f"{trace.path} is not whole; see trace.health. {problems}")
     return tables
 
 
 class _Reader:
     """One pass over a trace. It reads around damage, and keeps a sentence on each."""
 
-    def __init__(self, source: sources.Source) -> None:
-        self._source = source
-        self._manifest = source.manifest()
+    def __init__(self, trace: storage.TraceStorage) -> None:
+        self._trace = trace
+        self._manifest = trace.manifest()
         self._strings = StringsBuilder()
         self.problems: list[str] = []
         self.lost_rows = 0
 
-    def read(self, wanted: Collection[str] | None, window: _Span) -> Tables:
-        present = self._source.folders()
+    def read(self, wanted: Collection[str] | None, window: _Bounds) -> Tables:
+        present = self._trace.folders()
         if manifest.STRINGS in present:
             self._read_strings()
         arrays: dict[str, Rows] = {}
@@ -106,7 +106,7 @@ class _Reader:
                 window = _back_to_launches(window, found, arrays)
             timed = folder == table and not table.startswith(schema.INCOMPLETE)
             if found:
-                rows = self._read_rows(table, found, window if timed else _Span())
+                rows = self._read_rows(table, found, window if timed else _Bounds())
                 (arrays if folder == table else context)[table] = rows
         strings = self._strings.build()
         for table, rows in (*arrays.items(), *context.items()):
@@ -135,7 +135,7 @@ class _Reader:
                 self.problems.append(problem)
 
     def _open(self, name: str) -> pq.ParquetFile:
-        return parts.open_part(self._source.get(name))
+        return parts.open_part(self._trace.get(name))
 
     def _read_strings(self) -> None:
         name = f"{manifest.STRINGS}/{parts.name(0, 0)}"
@@ -145,7 +145,7 @@ class _Reader:
     def _survey(self, folder: str) -> list[_Part]:
         """The folder's readable parts, from their footers."""
         found, known_problems, batch = [], len(self.problems), 0
-        for file_name in parts.current(self._source.files(folder)):
+        for file_name in parts.current(self._trace.files(folder)):
             first, last = parts.batches(file_name) or (0, 0)
             if first > batch:
                 self.problems.append(f"{folder}/{parts.name(batch, first - 1)} is missing.")
@@ -161,7 +161,7 @@ class _Reader:
                 self.problems.append(f"The last {missing:,} rows of {folder} are missing.")
         return found
 
-    def _read_rows(self, table: str, found: list[_Part], window: _Span) -> Rows:
+    def _read_rows(self, table: str, found: list[_Part], window: _Bounds) -> Rows:
         needed = [[group for group in part.groups if group.times.meets(window)] for part in found]
         # With one group at least, a window on the wrong clock is noticed when rows are selected.
         needed[0] = needed[0] if any(needed) else found[0].groups[:1]
@@ -195,13 +195,13 @@ def _group(footer: pq.FileMetaData, number: int) -> _Group:
     spans = {}
     for column in map(group.column, range(group.num_columns)):
         if column.is_stats_set and column.statistics.has_min_max:
-            spans[column.path_in_schema] = _Span(column.statistics.min, column.statistics.max)
-    times = spans.get("timestamp", _Span())
+            spans[column.path_in_schema] = _Bounds(column.statistics.min, column.statistics.max)
+    times = spans.get("timestamp", _Bounds())
     if "start" in spans:
-        times = _Span(spans["start"].low, spans.get("end", spans["start"]).high)
+        times = _Bounds(spans["start"].low, spans.get("end", spans["start"]).high)
     if not 0 <= group.num_rows <= _MAX_GROUP_ROWS:
         raise ValueError(f"a row group claims {group.num_rows} rows")
-    return _Group(number, group.num_rows, times, spans.get("correlation_id", _Span()))
+    return _Group(number, group.num_rows, times, spans.get("correlation_id", _Bounds()))
 
 
 def _dtype(table: str, found: list[_Part]) -> np.dtype[Any]:
@@ -217,13 +217,13 @@ def _dtype(table: str, found: list[_Part]) -> np.dtype[Any]:
     return np.dtype(list(fields.items()), align=True)
 
 
-def _back_to_launches(window: _Span, calls: list[_Part], arrays: dict[str, Rows]) -> _Span:
+def _back_to_launches(window: _Bounds, calls: list[_Part], arrays: dict[str, Rows]) -> _Bounds:
     """The window, begun early enough to hold the calls that launched the GPU work read so far."""
     if (low := window.low) is None:
         return window
     for rows in (arrays[table] for table in schema.GPU_TABLES if table in arrays):
         if len(rows) and "correlation_id" in (rows.dtype.names or ()):
-            ids = _Span(int(rows["correlation_id"].min()), int(rows["correlation_id"].max()))
+            ids = _Bounds(int(rows["correlation_id"].min()), int(rows["correlation_id"].max()))
             groups = [g for part in calls for g in part.groups if g.correlations.meets(ids)]
             low = min([low, *(group.times.low or 0 for group in groups)])
-    return _Span(low, window.high)
+    return _Bounds(low, window.high)

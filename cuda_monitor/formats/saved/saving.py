@@ -10,7 +10,7 @@ from pathlib import Path
 from cuda_monitor._errors import TraceFormatError
 from cuda_monitor.formats import files
 from cuda_monitor.formats.libraries import pa
-from cuda_monitor.formats.saved import manifest, parts, sources, targets
+from cuda_monitor.formats.saved import manifest, parts, storage, targets
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.formats.tabular import arrow
 from cuda_monitor.tables import Tables
@@ -50,7 +50,7 @@ def save_zip(tables: Tables, path: Path, overwrite: bool) -> None:
     """Save a whole trace as one zip file."""
     if overwrite and path.is_file() and path.stat().st_size:
         try:
-            with sources.ZipSource(path) as old:
+            with storage.ZipStorage(path) as old:
                 old.manifest()
         except TraceFormatError:
             raise targets.not_a_trace(path) from None

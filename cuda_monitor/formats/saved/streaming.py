@@ -46,7 +46,7 @@ class TraceWriter:
         self._context: set[str] = set()
         disk.chosen_reserve()  # A mistake in it is reported before anything is recorded.
         self._claim = targets.claim_folder(self.path, overwrite)
-        self._holds_old_trace = manifest.is_ours(self.path)
+        self._holds_old_trace = manifest.exists_in(self.path)
         try:
             with files.creating(self.path):
                 if not self._holds_old_trace:

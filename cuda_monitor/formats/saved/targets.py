@@ -59,7 +59,7 @@ def not_a_trace(path: Path) -> files.ExistsError:
 def _check_content(path: Path, overwrite: bool) -> None:
     if not os.path.lexists(path) or (path.is_dir() and _is_vacant(path)):
         return
-    if not manifest.is_ours(path):
+    if not manifest.exists_in(path):
         raise not_a_trace(path)
     if not overwrite:
         raise files.already_exists(path)

@@ -11,10 +11,10 @@ from cuda_monitor.formats.timeline._encoder cimport (
     FLOAT,
     SIGNED,
     TEXT,
-    Argument,
+    NativeArgument,
     Encoder,
-    Event,
-    Layer,
+    NativeEvent,
+    NativeLayer,
     as_float,
     as_signed,
     as_unsigned,
@@ -40,7 +40,9 @@ cdef class ChromeEncoder(Encoder):
         self._base = base
         self._reserve(max(map(len, texts)))
 
-    cdef char* _put(self, char* out, const Event* event, const Layer* layer) noexcept nogil:
+    cdef char* _put(
+        self, char* out, const NativeEvent* event, const NativeLayer* layer
+    ) noexcept nogil:
         cdef Py_ssize_t i
         if layer.is_counter:
             out = _literal(out, b',\n{"ph":"C","cat":')
@@ -66,12 +68,12 @@ cdef class ChromeEncoder(Encoder):
             out = _literal(self._put_place_and_time(out, event), b"}")
         return out
 
-    cdef inline char* _put_place_and_time(self, char* out, const Event* event) noexcept nogil:
+    cdef inline char* _put_place_and_time(self, char* out, const NativeEvent* event) noexcept nogil:
         out = _string(_literal(out, b","), self._places[event.track])
         return _microseconds(_literal(out, b',"ts":'), event.start - self._base)
 
     cdef inline char* _put_argument(
-        self, char* out, const Argument* argument, Py_ssize_t row
+        self, char* out, const NativeArgument* argument, Py_ssize_t row
     ) noexcept nogil:
         cdef Py_ssize_t item
         out = _literal(_string(out, self._texts[argument.key]), b":")
@@ -119,7 +121,9 @@ cdef inline char* _microseconds(char* out, uint64_t nanoseconds) noexcept nogil:
     return _digits(_literal(_unsigned(out, nanoseconds // 1000), b"."), nanoseconds % 1000, 3)
 
 
-cdef inline char* _number(char* out, const Argument* argument, const char* value) noexcept nogil:
+cdef inline char* _number(
+    char* out, const NativeArgument* argument, const char* value
+) noexcept nogil:
     cdef int64_t number
     if argument.type == FLOAT:
         return _float(out, as_float(value, argument.item_size))

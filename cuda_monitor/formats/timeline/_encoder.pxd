@@ -1,8 +1,8 @@
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
-# The same as `timeline.EVENT`.
-cdef struct Event:
+# The same as `events.EVENT`.
+cdef struct NativeEvent:
     int64_t start
     int64_t end
     uint64_t arrow
@@ -11,43 +11,45 @@ cdef struct Event:
     uint32_t row
     uint32_t layer
 
-cdef enum Type:
+cdef enum ValueType:
     SIGNED
     UNSIGNED
     FLOAT
     TEXT
 
-cdef struct Argument:
+cdef struct NativeArgument:
     uint32_t key
-    Type type
+    ValueType type
     const char* data
     Py_ssize_t item_size
     Py_ssize_t row_stride
     Py_ssize_t item_stride
     Py_ssize_t items  # 0 for a plain value
 
-cdef struct Layer:
+cdef struct NativeLayer:
     uint32_t category
     bint is_counter
     bint launches
-    const Argument* arguments
+    const NativeArgument* arguments
     Py_ssize_t argument_count
 
 
 cdef class Encoder:
     cdef object _timeline
-    cdef const Event[::1] _events
-    cdef vector[Layer] _layers
-    cdef vector[Argument] _arguments
+    cdef const NativeEvent[::1] _events
+    cdef vector[NativeLayer] _layers
+    cdef vector[NativeArgument] _arguments
     cdef bytearray _buffer
     cdef readonly Py_ssize_t done
 
     cdef void _reserve(self, Py_ssize_t longest_text) except *
-    cdef char* _put(self, char* out, const Event* event, const Layer* layer) noexcept nogil
+    cdef char* _put(
+        self, char* out, const NativeEvent* event, const NativeLayer* layer
+    ) noexcept nogil
 
 
 cdef inline const char* value_at(
-    const Argument* argument, Py_ssize_t row, Py_ssize_t item
+    const NativeArgument* argument, Py_ssize_t row, Py_ssize_t item
 ) noexcept nogil:
     return argument.data + row * argument.row_stride + item * argument.item_stride
 

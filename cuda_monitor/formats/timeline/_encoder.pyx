@@ -1,5 +1,5 @@
 # distutils: language = c++
-"""What the timeline encoders share: walking a `Timeline`'s events, a chunk at a time."""
+"""What the timeline encoders share: walking an `EventTimeline`'s events, a chunk at a time."""
 
 cdef enum:
     CHUNK_BYTES = 1 << 20
@@ -41,7 +41,9 @@ cdef class Encoder:
             largest = max(largest, size)
         self._buffer = bytearray(CHUNK_BYTES + largest)
 
-    cdef char* _put(self, char* out, const Event* event, const Layer* layer) noexcept nogil:
+    cdef char* _put(
+        self, char* out, const NativeEvent* event, const NativeLayer* layer
+    ) noexcept nogil:
         """Write one event at `out`, and return where it ends."""
         return out
 
@@ -53,7 +55,7 @@ cdef class Encoder:
             raise StopIteration
         cdef char* begin = self._buffer
         cdef char* out = begin
-        cdef const Event* event
+        cdef const NativeEvent* event
         with nogil:
             while self.done < self._events.shape[0] and out - begin < CHUNK_BYTES:
                 event = &self._events[self.done]
@@ -62,8 +64,8 @@ cdef class Encoder:
         return memoryview(self._buffer)[:out - begin]
 
 
-cdef Argument _describe(argument) except *:
-    cdef Argument result
+cdef NativeArgument _describe(argument) except *:
+    cdef NativeArgument result
     values = argument.values
     result.key = argument.key
     result.type = (

@@ -8,10 +8,10 @@ from cuda_monitor.formats.timeline._encoder cimport (
     FLOAT,
     SIGNED,
     TEXT,
-    Argument,
+    NativeArgument,
     Encoder,
-    Event,
-    Layer,
+    NativeEvent,
+    NativeLayer,
     as_float,
     as_signed,
     as_unsigned,
@@ -65,7 +65,9 @@ cdef class PerfettoEncoder(Encoder):
         self._sequence = sequence
         self._reserve(0)
 
-    cdef char* _put(self, char* out, const Event* event, const Layer* layer) noexcept nogil:
+    cdef char* _put(
+        self, char* out, const NativeEvent* event, const NativeLayer* layer
+    ) noexcept nogil:
         if layer.is_counter:
             return self._put_packet(out, event, layer, COUNTER)
         # Perfetto sorts packets by time, so a slice's end can directly follow its beginning.
@@ -73,7 +75,7 @@ cdef class PerfettoEncoder(Encoder):
         return self._put_packet(out, event, layer, SLICE_END)
 
     cdef inline char* _put_packet(
-        self, char* out, const Event* event, const Layer* layer, int type
+        self, char* out, const NativeEvent* event, const NativeLayer* layer, int type
     ) noexcept nogil:
         cdef char* packet = _open(out, TRACE_PACKET)
         out = _integer(packet, PACKET_TIMESTAMP, event.end if type == SLICE_END else event.start)
@@ -90,7 +92,9 @@ cdef class PerfettoEncoder(Encoder):
         return _close(packet, _close(body, out))
 
 
-cdef inline char* _slice(char* out, const Event* event, const Layer* layer) noexcept nogil:
+cdef inline char* _slice(
+    char* out, const NativeEvent* event, const NativeLayer* layer
+) noexcept nogil:
     cdef Py_ssize_t i
     cdef uint64_t arrow = event.arrow
     out = _integer(out, EVENT_CATEGORY_IID, layer.category + 1)
@@ -102,7 +106,9 @@ cdef inline char* _slice(char* out, const Event* event, const Layer* layer) noex
     return out
 
 
-cdef inline char* _annotation(char* out, const Argument* argument, Py_ssize_t row) noexcept nogil:
+cdef inline char* _annotation(
+    char* out, const NativeArgument* argument, Py_ssize_t row
+) noexcept nogil:
     cdef Py_ssize_t item
     cdef char* element
     cdef char* body = _open(out, EVENT_ANNOTATION)
@@ -115,7 +121,9 @@ cdef inline char* _annotation(char* out, const Argument* argument, Py_ssize_t ro
     return _close(body, out)
 
 
-cdef inline char* _value(char* out, const Argument* argument, const char* value) noexcept nogil:
+cdef inline char* _value(
+    char* out, const NativeArgument* argument, const char* value
+) noexcept nogil:
     cdef double number
     if argument.type == TEXT:
         return _integer(out, ANNOTATION_TEXT_IID, as_unsigned(value, 4) + 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from cuda_monitor.analysis.columns import group
 from cuda_monitor.formats.timeline import _lanes
-from cuda_monitor.formats.timeline.layers import Layer, Layers, Track
+from cuda_monitor.formats.timeline.layers import Layer, Layers, TimelineTrack
 from cuda_monitor.tables import Rows, Tables
 from cuda_monitor.tables.container import take
 
@@ -23,7 +23,7 @@ EVENT = np.dtype(
 )
 
 
-class Timeline:
+class EventTimeline:
     """`events` by start, longest first. On each track they nest or follow one another."""
 
     def __init__(self, tables: Tables) -> None:
@@ -46,7 +46,7 @@ class Timeline:
         rank = "" if self.info.rank is None else f"rank {self.info.rank}"
         return " on ".join(filter(None, (rank, self.info.host))) or "host"
 
-    def title(self, track: Track) -> str:
+    def title(self, track: TimelineTrack) -> str:
         """The title of a track. The lanes of one track share it."""
         if track.unit is not None:
             return track.topic

@@ -19,7 +19,7 @@ _NOT_ARGUMENTS = (*_SPAN, "kind", "name_id", "thread_id")
 _ALLOCATION = ("timestamp", "operation_type", "bytes")
 
 
-class Track(NamedTuple):
+class TimelineTrack(NamedTuple):
     """A line of the timeline, on a device or, if `device` is None, on the host."""
 
     device: int | None
@@ -67,7 +67,7 @@ class Layers:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self.texts = list(tables.strings)
-        self.tracks: dict[Track, int] = {}
+        self.tracks: dict[TimelineTrack, int] = {}
         self._added: dict[str, int] = {}
         gpu = {
             t: tables.require(t, _SPAN, "A timeline") for t in schema.GPU_TABLES if len(tables[t])
@@ -139,7 +139,7 @@ class Layers:
                 )
         for name, unit, device, times, values in found:
             valid = (times > 0) & np.isfinite(values)
-            track = self._track(Track(device, 0, name, unit))
+            track = self._track(TimelineTrack(device, 0, name, unit))
             samples = [Argument(self._text(unit), values[valid].astype(np.float64))]
             category, times = self._text("counter"), times[valid]
             yield Layer(category, times, times, track, self._text(name), samples, is_counter=True)
@@ -157,7 +157,9 @@ class Layers:
             track = self._streams(rows)
         else:
             threads = column(rows, "thread_id", np.uint64)
-            track = _per_value(lambda thread: self._track(Track(None, thread, topic)), threads)
+            track = _per_value(
+                lambda thread: self._track(TimelineTrack(None, thread, topic)), threads
+            )
         return Layer(
             self._text(category or kineto.CATEGORIES.get(table, table)),
             rows["start"],
@@ -170,7 +172,7 @@ class Layers:
 
     def _streams(self, rows: Rows) -> Column:
         return _per_value(
-            lambda device, stream: self._track(Track(device, stream)),
+            lambda device, stream: self._track(TimelineTrack(device, stream)),
             column(rows, "device_id"),
             column(rows, "stream_id"),
         )
@@ -213,7 +215,7 @@ class Layers:
             self.texts.append(text)
         return self._added[text]
 
-    def _track(self, track: Track) -> int:
+    def _track(self, track: TimelineTrack) -> int:
         return self.tracks.setdefault(track, len(self.tracks))
 
 

@@ -9,7 +9,7 @@ from io import BufferedIOBase
 from typing import Any
 
 from cuda_monitor.formats.timeline._chrome import ChromeEncoder
-from cuda_monitor.formats.timeline.events import Timeline
+from cuda_monitor.formats.timeline.events import EventTimeline
 from cuda_monitor.tables import Device, Tables
 
 _DAY = 86_400 * 10**9
@@ -19,7 +19,7 @@ _SPARE_IDS = 1 << 30
 
 def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], object]) -> None:
     """Write the trace's timeline."""
-    timeline = Timeline(tables)
+    timeline = EventTimeline(tables)
     # Counted from midnight, a time keeps its nanoseconds in a viewer that parses it as a float,
     # and the ranks of a job agree.
     base = (int(timeline.events["start"][0]) - 1) // _DAY * _DAY if len(timeline.events) else 0
@@ -44,7 +44,7 @@ def _json(value: object) -> str:
     return json.dumps(value, default=int)
 
 
-def _places(timeline: Timeline, host: int) -> list[tuple[int, int]]:
+def _places(timeline: EventTimeline, host: int) -> list[tuple[int, int]]:
     """Each track's process and thread id. A device is a process, and its streams are threads."""
     taken = {track.number for track in timeline.tracks}
     spare = (tid for tid in range(_SPARE_IDS, 2 * _SPARE_IDS) if tid not in taken)
@@ -87,7 +87,7 @@ def _properties(device: Device) -> dict[str, Any]:
 
 
 def _titles(
-    timeline: Timeline, host: int, places: list[tuple[int, int]], base: int
+    timeline: EventTimeline, host: int, places: list[tuple[int, int]], base: int
 ) -> Iterator[dict[str, Any]]:
     """The metadata events that name and order the processes and threads."""
     time = (int(timeline.events["start"][0]) - base) // 1000 if len(timeline.events) else 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from cuda_monitor.analysis.columns import Column
 from cuda_monitor.formats.timeline._perfetto import PerfettoEncoder
-from cuda_monitor.formats.timeline.events import Timeline
+from cuda_monitor.formats.timeline.events import EventTimeline
 from cuda_monitor.tables import Tables
 
 _FIELDS = {
@@ -40,7 +40,7 @@ _TEXTS_IN_PACKET = 256
 
 def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], object]) -> None:
     """Write the trace's timeline."""
-    timeline = Timeline(tables)
+    timeline = EventTimeline(tables)
     file.write(_packet(sequence_flags=_INTERNED_DATA_CLEARED))
     file.writelines(_packet(track=track) for track in _tracks(timeline))
     file.writelines(
@@ -50,7 +50,7 @@ def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], o
     timeline.stream(PerfettoEncoder(timeline, _SEQUENCE), file, progress)
 
 
-def _tracks(timeline: Timeline) -> Iterator[bytes]:
+def _tracks(timeline: EventTimeline) -> Iterator[bytes]:
     titles: dict[int | None, str] = {None: timeline.host_title()}
     titles |= timeline.devices().items()
     parents = {device: len(timeline.tracks) + 1 + index for index, device in enumerate(titles)}
@@ -77,7 +77,7 @@ def _tracks(timeline: Timeline) -> Iterator[bytes]:
         )
 
 
-def _interned_texts(timeline: Timeline) -> Iterator[bytes]:
+def _interned_texts(timeline: EventTimeline) -> Iterator[bytes]:
     arguments = [argument for layer in timeline.layers for argument in layer.arguments]
     uses: dict[str, Iterable[Column | int]] = {
         "categories": (layer.category for layer in timeline.layers),

@@ -21,7 +21,7 @@ _MAX_EXPANSION = 100
 _FREE_BYTES = 64 << 20
 
 
-class Source(ABC):
+class TraceStorage(ABC):
     """Gives a trace's files by their names inside it."""
 
     def __init__(self, path: Path) -> None:
@@ -57,7 +57,7 @@ class Source(ABC):
         return Manifest.decode(data, self.path)
 
 
-class FolderSource(Source):
+class FolderStorage(TraceStorage):
     """A trace in a folder, which a process may still be writing."""
 
     def folders(self) -> list[str]:
@@ -73,7 +73,7 @@ class FolderSource(Source):
         return self.path / name
 
 
-class ZipSource(Source):
+class ZipStorage(TraceStorage):
     """A trace at the top of a zip, or in a folder inside it. Nothing is extracted."""
 
     def __init__(self, path: Path) -> None:

@@ -21,7 +21,7 @@ _SIGNS_OF_USE = (*schema.GPU_TABLES, "incomplete_kernels", "api_calls")
 _MAX_HELD_BYTES = 16 << 20
 
 
-class Sink:
+class BatchSaver:
     """Holds back batches that have only scopes, until one shows that CUDA is in use."""
 
     def __init__(self, folder: str, *, late: bool, on_failure: Callable[[Exception], None]) -> None:
