@@ -24,7 +24,7 @@ def write_table(report: Report, stream: TextIO, limit: int | None = None) -> Non
 
     width = None if stream.isatty() else shutil.get_terminal_size((120, 24)).columns
     console = Console(file=stream, width=width, force_jupyter=False)
-    # Rich would end the process on a closed pipe, so it only renders.
+    # Rich exits the process if it writes to a closed pipe, so its text is written from here.
     with console.capture() as rendered:
         for number, line in enumerate(report.lines):
             console.print(Text(line, "" if number else "bold"), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""Runs a program as a child that its caller cannot tell from the program itself."""
+"""Runs a program as a child, passing signals on to it and its exit status back."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ class Supervisor:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while signal.sigtimedwait(_HELD, 0):  # These were meant for a program that has ended.
+        # Discard the signals that are still pending: they were meant for the program.
+        while signal.sigtimedwait(_HELD, 0):
             pass
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
@@ -56,7 +57,8 @@ class Supervisor:
         prctl = ctypes.CDLL(None).prctl
 
         def prepare() -> None:
-            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # SIGKILL passes through too.
+            # SIGKILL cannot be forwarded, so have the kernel kill the program if this process dies.
+            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
         program = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
@@ -113,7 +115,8 @@ def end_like(status: int) -> int:
     """Die of the signal that killed the program, or return the code to exit with."""
     if status >= 0:
         return status
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the program's.
+    # A core dump of this process would overwrite the program's.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):
         signal.signal(-status, signal.SIG_DFL)
     signal.raise_signal(-status)

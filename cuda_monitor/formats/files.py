@@ -125,7 +125,8 @@ def _reserve_name(target: Path, draft: Path) -> None:
 @contextmanager
 def new_stream(path: Path, overwrite: bool) -> Iterator[io.BufferedIOBase]:
     """Like `new_file`, but yield an open file, which compresses if `path` ends in `.gz`."""
-    # Appending, because ext4 flushes a file that was truncated when it is closed.
+    # The draft is empty already. Mode "wb" would truncate it all the same, and ext4 makes the
+    # closing of a truncated file wait for the disk.
     with new_file(path, overwrite) as draft, draft.open("ab") as file:
         if path.suffix.lower() == ".gz":
             with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as compressed:

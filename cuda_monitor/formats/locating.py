@@ -25,7 +25,7 @@ def identify(path: files.PathLike) -> Literal["saved", "zip", "imported", "folde
         if path.is_dir():
             return "saved" if _is_saved(path) else "folder"
         if path.exists() and not path.is_file():
-            return "imported"  # A pipe can be read only once.
+            return "imported"  # A pipe can be read only once, so its bytes are left alone.
         with path.open("rb") as file:
             return "zip" if file.read(2) == b"PK" else "imported"
     except FileNotFoundError:

@@ -32,7 +32,7 @@ _SIGNAL_TIMEOUT = 2.0
 """How long a process that a signal is ending waits for the GPU to finish its work."""
 
 _recorders: dict[int, _ProcessRecorder] = {}
-"""By process id: what a forked child inherits is not its own."""
+"""By process id, because a forked child inherits its parent's recorder and must not use it."""
 _exit = os._exit
 
 
@@ -65,7 +65,8 @@ class _ProcessRecorder:
         self._dumped_for: set[signal.Signals] = set()
         self._saver: BatchSaver | None = None
         self._port_claim: socket.socket | None = None
-        # The child of a recording process is started on spec. Most such children never use CUDA.
+        # A forked child of a recording process tries to record before it is known to use CUDA.
+        # Most never do, so a failure is held back, and reported at exit only if it mattered.
         self._speculative = bool(_recorders)
         self._held_back: tuple[str, Exception] | None = None
 
@@ -78,7 +79,8 @@ class _ProcessRecorder:
                 # Here, and not on a thread of ours: a child that the program forked in the middle
                 # of importing pyarrow would inherit the import's lock.
                 importlib.import_module("cuda_monitor.cli.agent.saver")
-            os._exit = _finish_and_exit  # A forked child of multiprocessing leaves this way.
+            # A forked child of multiprocessing ends by `os._exit`, which skips exit handlers.
+            os._exit = _finish_and_exit
             atexit.register(finish)
             delay = self._settings.not_before - time.time()
             if delay <= 0:
@@ -155,7 +157,8 @@ class _ProcessRecorder:
                 say(f"process {os.getpid()} serves metrics at {watch.metrics_url}")
         else:
             self._monitor = Monitor(settings.preset, **options).start()
-        atexit.register(finish)  # Again, so as to run before the monitor's own exit handler.
+        # Exit handlers run last to first, so registering again puts ours before the monitor's.
+        atexit.register(finish)
         roster.join(settings.roster)
         termination.guard(self._on_signal, lambda: not self._lock._is_owned())
 

@@ -66,6 +66,6 @@ class BatchSaver:
     def _new_path(self, info: Info) -> Path:
         rank = "" if info.rank is None else f"rank{info.rank}-"
         name = re.sub(r"[^\w.-]", "_", f"{rank}{info.host}-{info.pid}")
-        # A process keeps its id across `exec`, and containers repeat ids.
+        # The name can be taken: a process keeps its id across `exec`, and containers repeat ids.
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
         return next(self._folder / name for name in names if not (self._folder / name).exists())

@@ -1,7 +1,7 @@
-"""`cuda-monitor run`: record a program that knows nothing of us.
+"""`cuda-monitor run`: record a Python program without changing its code.
 
-The program runs in an ordinary interpreter of its own. `bootstrap` reaches it and its children
-through PYTHONPATH, and `recorder` works inside each.
+The program runs in an ordinary interpreter of its own. `agent.bootstrap` reaches it and its
+children through PYTHONPATH, and `agent.recorder` records inside each.
 """
 
 from __future__ import annotations
@@ -36,7 +36,8 @@ _USAGE = """%(prog)s [options] script.py [args ...]
        %(prog)s [options] -m module [args ...]
        %(prog)s [options] -- launcher [args ...]"""
 _MAX_REPORTED_BYTES = 256 << 20
-"""A larger job is not loaded unasked: running out of memory would lose its exit code."""
+"""A larger job gets no report at its end. Loading it could get this process killed for lack of
+memory, and the program's exit code would be lost."""
 
 
 def _signal_number(name: str) -> int:
@@ -114,7 +115,8 @@ def execute(args: argparse.Namespace) -> int:
     if folder is not None:
         try:
             _conclude(folder, args, problem)
-        except (Exception, KeyboardInterrupt) as error:  # The exit code is the program's.
+        except (Exception, KeyboardInterrupt) as error:
+            # A report that fails must not change the program's exit code.
             say(f"no report: {describe(error)}")
     return end_like(status)
 
@@ -190,7 +192,7 @@ def _why_no_recording() -> str:
         from cuda_monitor.cupti import library
 
         library.load()
-    except Exception as error:  # Whatever is wrong with us, the program is still run.
+    except Exception as error:  # Whatever keeps CUPTI from loading, the program is still run.
         return str(error)
     return ""
 

@@ -14,7 +14,7 @@ _NO_ARGUMENTS = msgspec.Raw(b"null")
 
 
 class ChromeEvent(msgspec.Struct, gc=False):
-    """Arguments stay unparsed until they are wanted: most events' never are."""
+    """One event. Its arguments are parsed later, and only for the events that become rows."""
 
     ph: str = ""
     cat: str | None = None

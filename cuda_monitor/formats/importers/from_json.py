@@ -28,7 +28,7 @@ _TABLES = {
     **{category: table for table, category in kineto.CATEGORIES.items()},
     **{table: table for table in ("overhead", "graph_trace", "task_runs")},
     kineto.DRIVER_CALL: "api_calls",
-    # Older versions' names.
+    # Older versions of torch.profiler use these names.
     "runtime": "api_calls",
     "memcpy": "memcpys",
     "memset": "memsets",
@@ -129,7 +129,7 @@ class _Importer:
             is_worker = "autograd" in (name or "")
             if is_worker:
                 self._workers.add(thread)
-            # A thread is named again after its process, which says less.
+            # torch.profiler can name a thread twice. The second name is only that of its process.
             if name and (is_worker or thread not in self._thread_names):
                 self._thread_names[thread] = name
 

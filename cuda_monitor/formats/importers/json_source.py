@@ -111,7 +111,7 @@ def _expand(path: Path, compressed: io.BytesIO) -> bytearray:
 
 
 def _worth_reading(text: bytearray) -> bool:
-    """Whether the beginning leaves any hope, so that a huge file of another kind fails at once."""
+    """Whether the text begins as JSON does. A huge file of another kind is not read further."""
     return decode(text[:64]).lstrip()[:1] in ("", "{", "[")
 
 

@@ -98,7 +98,8 @@ def open_part(where: Path | bytes) -> pq.ParquetFile:
     """A part at this path, or with this content."""
     source = pa.BufferReader(where) if isinstance(where, bytes) else pa.OSFile(os.fsencode(where))
     file = pq.ParquetFile(source, **_VERIFY_CHECKSUMS)
-    # The footer has no checksum, and with this flag flipped, whole pages decode to other values.
+    # No column is written as nullable, so one that is means a damaged footer, which has no
+    # checksum. Its pages would decode to wrong values without an error.
     if any(field.nullable for field in file.schema_arrow):
         raise ValueError("a column allows missing values")
     return file
@@ -170,7 +171,8 @@ class PartWriter:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        # A row group whose dictionary changes part way would be stored without one.
+        # Each batch has its own dictionary of texts. Unless they are unified, Parquet stores the
+        # full text in every row.
         table = pa.concat_tables(self._waiting).unify_dictionaries()
         self._waiting.clear()
         self._waiting_rows = self._waiting_bytes = 0
@@ -198,7 +200,10 @@ _writers: weakref.WeakSet[PartWriter] = weakref.WeakSet()
 
 
 def _leak_writers() -> None:
-    """Leak a forked child's writers: a dying one would put a footer in the parent's file."""
+    """Keep a forked child from ever freeing the writers that it inherited.
+
+    Freeing a Parquet writer closes it, which would append a footer to the parent's open file.
+    """
     for part in _writers:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(part))
 

@@ -78,7 +78,7 @@ def read(
 
 
 class _Reader:
-    """One pass over a trace. It reads around damage, and keeps a sentence on each."""
+    """One pass over a trace. It skips what is damaged, and describes it in `problems`."""
 
     def __init__(self, trace: storage.TraceStorage) -> None:
         self._trace = trace
@@ -94,7 +94,8 @@ class _Reader:
         arrays: dict[str, Rows] = {}
         context: dict[str, Rows] = {}
         folders = dict.fromkeys([*self._manifest.rows, *sorted(present)])
-        # The host's rows come last, because the GPU's say how far back they are needed.
+        # Calls and scopes are read last. The GPU work in the window can have been launched before
+        # it, so that work decides how early they are needed.
         for folder in sorted(folders, key=lambda folder: _READ_LAST.get(folder, 0)):
             table = folder.removeprefix(manifest.CONTEXT)
             if table.startswith("_") or not _TABLE_NAME.fullmatch(table):
@@ -112,13 +113,17 @@ class _Reader:
         for table, rows in (*arrays.items(), *context.items()):
             self._clear_stray_ids(table, rows, len(strings))
         if context and manifest.STRINGS not in present:
-            # A stream keeps its last batch's context, much of which earlier batches brought.
+            # A streamed trace, which has no strings folder, stores its last batch's context. Rows
+            # of it that an earlier batch wrote to their own table must not count twice.
             context = {name: not_in(rows, arrays.get(name)) for name, rows in context.items()}
         health = self._manifest.health + Health(unknown=self.lost_rows, notes=tuple(self.problems))
         return Tables(arrays, strings, health, self._manifest.info, context)
 
     def _clear_stray_ids(self, table: str, rows: Rows, string_count: int) -> None:
-        """Native code trusts string ids. Only a column stored as bare numbers can have bad ones."""
+        """Set string ids that are out of range to 0, since native code does not check them.
+
+        They come from a column that its writer did not know to be text, and stored as numbers.
+        """
         for name in schema.string_columns(table, rows.dtype.names or ()):
             if (stray := (rows[name] < 0) | (rows[name] >= string_count)).any():
                 rows[name][stray] = 0
@@ -163,7 +168,8 @@ class _Reader:
 
     def _read_rows(self, table: str, found: list[_Part], window: _Bounds) -> Rows:
         needed = [[group for group in part.groups if group.times.meets(window)] for part in found]
-        # With one group at least, a window on the wrong clock is noticed when rows are selected.
+        # Read one group even if none is in the window. `select` needs some rows to notice that the
+        # caller's times are on another clock, and to say so.
         needed[0] = needed[0] if any(needed) else found[0].groups[:1]
         dtype = _dtype(table, found)
         rows = np.zeros(sum(group.rows for groups in needed for group in groups), dtype)

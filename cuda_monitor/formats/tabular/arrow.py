@@ -52,10 +52,12 @@ def label(labels: Mapping[int, str], value: int) -> str:
 
 def distinct(values: NDArray[Any]) -> tuple[list[int], NDArray[np.int32]]:
     """The distinct integers in `values`, ascending, and each element's position among them."""
+    # When the values are small, a table with a slot for each is quicker than sorting them.
     if len(values) and values.min() >= 0 and (top := int(values.max())) < 4 * len(values) + 256:
         seen = np.zeros(top + 1, np.bool_)
         seen[values] = True
-        return np.flatnonzero(seen).tolist(), (np.cumsum(seen, dtype=np.int32) - 1).take(values)
+        position_of_value = np.cumsum(seen, dtype=np.int32) - 1
+        return np.flatnonzero(seen).tolist(), position_of_value.take(values)
     used, codes = np.unique(values, return_inverse=True)
     return used.tolist(), codes.astype(np.int32)
 

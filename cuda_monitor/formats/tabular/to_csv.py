@@ -26,9 +26,8 @@ def write_table(
     tables: Tables, kind: str, file: BufferedIOBase, progress: Callable[[int, int], object]
 ) -> None:
     """Write the table `kind` as UTF-8, with a header and with all text in quotes."""
-    from cuda_monitor.formats.tabular import (
-        arrow,  # First, for its message if pyarrow does not import.
-    )
+    # This import comes first, because its error explains what to do if pyarrow is missing.
+    from cuda_monitor.formats.tabular import arrow
 
     # isort: split
     import pyarrow.csv

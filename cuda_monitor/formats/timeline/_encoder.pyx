@@ -34,10 +34,13 @@ cdef class Encoder:
         """Make room for a chunk and for the largest event that can begin inside it."""
         cdef Py_ssize_t largest = 0
         for layer in self._timeline.layers:
-            size = EVENT_BYTES + 2 * longest_text
+            size = EVENT_BYTES + 2 * longest_text  # The texts are its name and its category.
             for argument in layer.arguments:
                 values = argument.values.shape[1] if argument.values.ndim > 1 else 1
-                size += longest_text * (1 + argument.is_text) + VALUE_BYTES * (1 + values)
+                size += longest_text + VALUE_BYTES  # The argument's key.
+                size += VALUE_BYTES * values
+                if argument.is_text:
+                    size += longest_text
             largest = max(largest, size)
         self._buffer = bytearray(CHUNK_BYTES + largest)
 

@@ -8,7 +8,8 @@ from libcpp.vector cimport vector
 
 import numpy as np
 
-# Minus the time at which a lane falls free, and the lane: a heap's top is the soonest free.
+# The negated time at which a lane becomes free, and the lane. A heap gives its greatest item first,
+# so that is the lane that is free soonest.
 ctypedef pair[int64_t, uint32_t] Busy
 
 

@@ -91,7 +91,8 @@ def _merged(layers: list[Layer]) -> Rows:
             own[name] = getattr(layer, name)
         own["row"], own["layer"] = np.arange(len(own), dtype=np.uint32), index
         first += len(own)
-    # The layers are each in order already, so this is a merge. Only ties need the slow sort.
+    # Each layer is in order already, which makes a stable sort by start quick. Only events that
+    # start together then need the slower sort by two keys, which puts the longest first.
     order = np.argsort(events["start"], kind="stable")
     start = events["start"][order]
     same = start[1:] == start[:-1]

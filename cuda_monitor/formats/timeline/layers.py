@@ -252,7 +252,8 @@ def _arrows(tables: Tables, gpu: dict[str, Rows]) -> tuple[Column, dict[str, Col
         first = (call >= 0) & (start == first_start[call]) & (calls["start"][call] <= start)
         rows = np.flatnonzero(first & (call_arrows[call] == 0))
         chosen = np.empty(len(calls), np.intp)
-        chosen[call[rows]] = rows  # One row of those that began together.
+        # If several rows of one call began at the same time, only the one assigned last is kept.
+        chosen[call[rows]] = rows
         rows = rows[chosen[call[rows]] == rows]
         gpu_arrows[table] = np.zeros(len(call), np.uint64)
         gpu_arrows[table][rows] = call_arrows[call[rows]] = ids[rows]

@@ -14,14 +14,14 @@ from cuda_monitor.tables import Device, Tables
 
 _DAY = 86_400 * 10**9
 _SPARE_IDS = 1 << 30
-"""Process and thread ids from here on are made up: the system's are smaller."""
+"""Process and thread ids from here on are made up. Linux gives out no id so large."""
 
 
 def write(tables: Tables, file: BufferedIOBase, progress: Callable[[int, int], object]) -> None:
     """Write the trace's timeline."""
     timeline = EventTimeline(tables)
-    # Counted from midnight, a time keeps its nanoseconds in a viewer that parses it as a float,
-    # and the ranks of a job agree.
+    # Times are written relative to the last midnight. They are then short enough to keep their
+    # nanoseconds in a viewer that parses them as floats, and the ranks of a job share one base.
     base = (int(timeline.events["start"][0]) - 1) // _DAY * _DAY if len(timeline.events) else 0
     host = tables.info.pid
     if host is None or host in timeline.devices():

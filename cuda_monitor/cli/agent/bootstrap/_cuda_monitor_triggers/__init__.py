@@ -55,7 +55,7 @@ def _start() -> None:
         return
     first, _Process.started = not _Process.started, True
     try:
-        # Every caller goes in, so that a second thread waits until recording has begun.
+        # Later callers call `start` too, which makes them wait until recording has begun.
         __import__(_RECORDER, fromlist=["start"]).start(_Process.settings)
     except Exception as error:
         if first:
@@ -66,7 +66,8 @@ def _start_eagerly() -> None:
     _start()
     if not _Process.eager:
         _Process.eager = True
-        # Registered only now, to run after the handlers that make threads and CUPTI usable again.
+        # Fork handlers run in the order of their registration. This one must come after those that
+        # `_start` has just registered, which make threads and CUPTI usable in the child.
         os.register_at_fork(after_in_child=_start)
 
 

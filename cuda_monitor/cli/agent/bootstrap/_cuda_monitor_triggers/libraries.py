@@ -63,11 +63,12 @@ def _watch_torch(torch: ModuleType, start: Action) -> None:
     torch.cuda._lazy_call(start)
     if hasattr(torch._C, "_nvtx"):
         disarm = hooks.before_call(torch._C._nvtx, ["markA", "rangePushA", "rangeStartA"], start)
-        torch.cuda._lazy_call(disarm)  # So that torch.compile never meets a wrapper.
+        # Once CUDA has started, put the functions back, so that torch.compile sees the originals.
+        torch.cuda._lazy_call(disarm)
 
 
 def _watch_cupy(cupy: ModuleType, start: Action) -> None:
-    """GPU work needs memory, or at least a compiled kernel."""
+    """Start at the first allocation or compilation, since one of them precedes any GPU work."""
     cuda = cupy.cuda
     set_allocator, allocator = cuda.set_allocator, cuda.get_allocator()
     armed = True
