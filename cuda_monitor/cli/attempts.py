@@ -26,7 +26,7 @@ def last_number(job: Path) -> int:
     )
 
 
-def destination(job: Path, *, append: bool) -> Path:
+def next_folder(job: Path, *, append: bool) -> Path:
     """Where a command that starts now puts its traces. With `append`, in the latest attempt."""
     last = last_number(job)
     if append:

@@ -142,6 +142,14 @@ def test_a_signal_arrives_once_whether_sent_to_us_or_to_the_group(tmp_path):
         assert process.wait() == 5
 
 
+def test_no_library_can_start_a_thread_before_signals_are_held():
+    """Such a thread could take a signal that was meant for the program, and die of it with us."""
+    source = "import sys, cuda_monitor.cli.commands.run; print(*sys.modules)"
+    imported = set(execute(sys.executable, "-c", source).stdout.split())
+    assert "cuda_monitor.cli.supervisor" in imported
+    assert not {"numpy", "pyarrow"} & imported
+
+
 def test_killing_us_kills_the_program(tmp_path):
     with signal_printer(tmp_path) as process:
         process.kill()

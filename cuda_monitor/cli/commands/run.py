@@ -13,24 +13,18 @@ import shlex
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import cuda_monitor
-from cuda_monitor import formats
-from cuda_monitor._errors import UnavailableError, UsageError
+from cuda_monitor._errors import UsageError
 from cuda_monitor._support import import_optional
-from cuda_monitor.cli import attempts
 from cuda_monitor.cli.agent import roster
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.arguments import count, non_negative, positive
 from cuda_monitor.cli.supervisor import Supervisor, end_like
 from cuda_monitor.cli.terminal import describe, say
-from cuda_monitor.formats import disk
-from cuda_monitor.formats.files import NO_ROOM, TEMPORARY, nearest_existing
-from cuda_monitor.tables import Tables
 
 _USAGE = """%(prog)s [options] script.py [args ...]
        %(prog)s [options] -m module [args ...]
@@ -91,14 +85,19 @@ def execute(args: argparse.Namespace) -> int:
     command = _command(args.program, args.module)
     environment = dict(os.environ)
     with Supervisor() as supervisor, roster.create() as members:
+        # This imports numpy, which starts threads. They must inherit the supervisor's signal mask.
+        from cuda_monitor.cli import destination
+
         watch = _watch_options(args)
-        folder = _job_folder(args, command) if args.output or not watch else None
+        folder = None
+        if args.output or not watch:
+            folder = destination.traces_folder(_job_folder(args, command), append=args.append)
         problem = _why_no_recording()
         if problem:
             say(f"running without recording: {problem}")
         else:
             for place in filter(None, [folder, watch.get("dump_dir")]):
-                _try_saving(Path(place))
+                destination.try_saving(Path(place))
         settings = Settings(
             preset=args.preset,
             folder=None if folder is None else str(folder.absolute()),
@@ -152,39 +151,14 @@ def _watch_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _job_folder(args: argparse.Namespace, command: list[str]) -> Path:
-    """Where the traces go. The first process that has one creates it."""
+    """The folder that `--output` names, or a new name for one."""
     folder: Path | None = args.output
     if folder is None:
         scripts = [word for word in command if word.endswith(".py")]
         name = command[2] if args.module else Path((scripts or command)[0]).stem
         label = re.sub(r"[^\w.-]", "_", name)[:60]
         folder = Path(f"cuda-monitor-{label}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    if folder.is_dir() and formats.identify(folder) == "saved":
-        raise UsageError(f"{folder} is a single trace, not a job folder. Choose another --output.")
-    folder = attempts.destination(folder, append=args.append)
-    existing = nearest_existing(folder)
-    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        raise UsageError(
-            f"{existing} is not a folder that can be written. Choose another --output."
-        )
     return folder
-
-
-def _try_saving(folder: Path) -> None:
-    """Save a trace where the job will, so as to fail now and not when the job has run."""
-    try:
-        disk.require_room(folder, 0)
-        parent = nearest_existing(folder)
-        with tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=parent) as scratch:
-            formats.save(Tables(), scratch)
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in NO_ROOM:
-            # The job comes first, and may not need this disk, or may make room on it.
-            say(f"warning: nothing can be saved as things are. {describe(error)}")
-        else:
-            raise UnavailableError(
-                f"The job was not started, as nothing could be saved in {folder}. {describe(error)}"
-            ) from error
 
 
 def _why_no_recording() -> str:
