@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cuda_monitor._errors import TraceFormatError, UnknownNameError, UsageError
-from cuda_monitor.formats import files, sources
+from cuda_monitor.formats import files, registry
 from cuda_monitor.formats.locating import find_traces, identify
+from cuda_monitor.formats.saved import storage
 from cuda_monitor.tables import Info, Rows, Tables, schema
 
 
@@ -23,18 +24,16 @@ def load(
     """The trace at `path`, or its tables `kinds`, or its rows from `start` to `end`."""
     _check_times(start, end)
     path = _one_trace(path)
-    if identify(path) == "json":
-        from cuda_monitor.formats import chrome_reader
-
+    if identify(path) == "imported":
         wanted = _wanted(kinds, ())
-        tables = chrome_reader.read(path)
+        tables: Tables = registry.importer_for(path).read(path)
         if wanted is not None:
             tables = replace(tables, arrays=_only(tables.arrays, wanted))
     else:
-        from cuda_monitor.formats import saved
+        from cuda_monitor.formats.saved import reading
 
-        with _source(path) as source:
-            tables = saved.read(source, _wanted(kinds, source.folders()), start, end)
+        with _open_storage(path) as stored:
+            tables = reading.read(stored, _wanted(kinds, stored.folders()), start, end)
     if start is None and end is None:
         return tables
     from cuda_monitor.analysis.select import select
@@ -45,12 +44,13 @@ def load(
 def read_info(path: files.PathLike) -> Info:
     """A trace's info, without its rows. Of a JSON file, only what its header says."""
     path = _one_trace(path)
-    if identify(path) == "json":
-        from cuda_monitor.formats import chrome_reader
-
-        return chrome_reader.read_info(path)
-    with _source(path) as source:
-        return source.manifest().info
+    if identify(path) == "imported":
+        importer = registry.importer_for(path)
+        has_shortcut = hasattr(importer, "read_info")
+        info: Info = importer.read_info(path) if has_shortcut else importer.read(path).info
+        return info
+    with _open_storage(path) as stored:
+        return stored.manifest().info
 
 
 def _one_trace(path: files.PathLike) -> Path:
@@ -63,8 +63,8 @@ def _one_trace(path: files.PathLike) -> Path:
     return found[0]
 
 
-def _source(path: Path) -> sources.Source:
-    return sources.FolderSource(path) if path.is_dir() else sources.ZipSource(path)
+def _open_storage(path: Path) -> storage.TraceStorage:
+    return storage.FolderStorage(path) if path.is_dir() else storage.ZipStorage(path)
 
 
 def _check_times(start: int | None, end: int | None) -> None:

@@ -19,7 +19,7 @@ import cuda_monitor as cm
 from cuda_monitor import formats
 from cuda_monitor.analysis.attribution import scope_paths
 from cuda_monitor.analysis.select import select
-from cuda_monitor.formats import parts, store
+from cuda_monitor.formats.saved import parts, streaming
 from cuda_monitor.tables import Health, Strings, StringsBuilder, Tables, schema
 from tests.formats import samples
 from tests.formats.samples import assert_same
@@ -199,6 +199,25 @@ def test_a_damaged_part_is_named_and_the_rest_loads(saved, damage):
         formats.load(saved, kinds=["kernels"])
 
 
+def test_a_pyarrow_without_checksums_reads_and_writes_the_same_traces(saved, tmp_path):
+    program = f"""
+import pyarrow, pyarrow.parquet as pq
+
+def like_14(cls):
+    def make(*arguments, **options):
+        assert not [name for name in options if "checksum" in name]
+        return cls(*arguments, **options)
+    return make
+
+pyarrow.__version__ = "14.0.2"
+pq.ParquetFile, pq.ParquetWriter = like_14(pq.ParquetFile), like_14(pq.ParquetWriter)
+from cuda_monitor import formats
+formats.save(formats.load({str(saved)!r}), {str(tmp_path / "again")!r})
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert_same(formats.load(tmp_path / "again"), samples.training_step())
+
+
 def test_missing_parts_are_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "GROUP_ROWS", 1)
     for index, problem in ((1, "00000001.parquet is missing"), (2, "last 22 rows of kernels")):
@@ -231,7 +250,8 @@ def test_a_part_cannot_ask_for_python_objects(saved):
     [
         ({"version": 2, "info": None}, "format 2.*pip install --upgrade"),
         ({"version": "1"}, "damaged"),
-        ({"health": {"dropped": "many", "notes": []}}, "dropped should be int"),
+        ({"health": {"dropped": "many", "notes": []}}, r"Expected `int`.*health.dropped"),
+        ({"health": None}, "damaged.*health"),
         ({"format": "npm"}, "another tool's"),
     ],
 )
@@ -273,7 +293,7 @@ def test_overwriting_never_deletes_what_is_not_a_trace(tmp_path, file):
     with pytest.raises(cm.Error, match="not a saved trace"):
         formats.save(samples.kernels(1), target, overwrite=True)
     with pytest.raises(cm.Error, match="not a saved trace"):
-        store.TraceWriter(target, overwrite=True)
+        streaming.TraceWriter(target, overwrite=True)
     assert (tmp_path / file).read_text() == "{}"
 
 
@@ -298,7 +318,8 @@ from cuda_monitor import formats
 from tests.formats.samples import training_step
 assert not {{"pyarrow", "msgspec"}} & sys.modules.keys()
 formats.save(training_step(), {str(tmp_path)!r})
+assert "msgspec" not in sys.modules
 formats.load({str(tmp_path)!r})
-assert not {{"pandas", "msgspec"}} & sys.modules.keys()
+assert "pandas" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

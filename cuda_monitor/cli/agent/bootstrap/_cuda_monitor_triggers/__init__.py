@@ -1,0 +1,120 @@
+"""Starts the recorder just before a process's first CUDA work, and no earlier than it must.
+
+Until then the process pays for one dictionary look-up an import. Starting late also means that
+the framework has chosen its libcupti, and that a parent which only forks never attaches CUPTI,
+which would not work in its children.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from . import driver, hooks, libraries
+
+TYPE_CHECKING = False  # Importing `typing` would slow down every interpreter's start.
+if TYPE_CHECKING:
+    from types import ModuleType
+
+SETTINGS_VARIABLE = "CUDA_MONITOR_RUN"
+EAGER_VARIABLE = "CUDA_MONITOR_RUN_EAGER"
+_RECORDER = "cuda_monitor.cli.agent.recorder"
+
+
+class _Process:
+    settings = os.environ.get(SETTINGS_VARIABLE)
+    """Read at once, as the program may clear its environment."""
+    started = False
+    eager = False
+    """Whether CUDA could be entered at any moment, in a forked child too."""
+    initialised_at_fork = False
+    cut_off = False
+    """Whether CUDA is unusable, as it is after a fork of a process that had initialised it."""
+
+
+def install() -> None:
+    """Arm every trigger."""
+    if not _Process.settings:
+        return
+    hooks.around_import(
+        _preload_libcupti,
+        {
+            **dict.fromkeys([*libraries.UNANNOUNCED, *libraries.WATCHERS], _watch_library),
+            "nvtx": lambda module: _route_nvtx(),
+        },
+    )
+    os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
+    atexit.register(_report_missed_work)
+    if os.environ.get(EAGER_VARIABLE):
+        _start_eagerly()
+
+
+def _start() -> None:
+    if _Process.cut_off:
+        return
+    first, _Process.started = not _Process.started, True
+    try:
+        # Later callers call `start` too, which makes them wait until recording has begun.
+        __import__(_RECORDER, fromlist=["start"]).start(_Process.settings)
+    except Exception as error:
+        if first:
+            _say(f"is not recorded: {sys.executable} cannot load cuda_monitor ({error})")
+
+
+def _start_eagerly() -> None:
+    _start()
+    if not _Process.eager:
+        _Process.eager = True
+        # Fork handlers run in the order of their registration. This one must come after those that
+        # `_start` has just registered, which make threads and CUPTI usable in the child.
+        os.register_at_fork(after_in_child=_start)
+
+
+def _preload_libcupti() -> None:
+    """A copy that the user names must be loaded before a framework loads its own."""
+    if path := os.environ.get("CUDA_MONITOR_LIBCUPTI"):
+        try:
+            import ctypes
+
+            ctypes.CDLL(os.path.abspath(path), ctypes.RTLD_GLOBAL)
+        except (ImportError, OSError):  # `_start` will meet the same problem, and report it.
+            return
+
+
+def _route_nvtx() -> None:
+    """Let a later monitor hear a library that makes its first NVTX call before any CUDA call."""
+    try:
+        __import__(
+            "cuda_monitor.recording.instruments.nvtx", fromlist=["route_to_cupti"]
+        ).route_to_cupti()
+    except Exception:  # `_start` will meet the same problem, and report it.
+        return
+
+
+def _watch_library(module: ModuleType) -> None:
+    try:
+        libraries.WATCHERS[module.__name__](module, _start)
+    except (AttributeError, KeyError):  # No watcher, or a release that it does not fit.
+        _start_eagerly()
+
+
+def _before_fork() -> None:
+    _Process.initialised_at_fork = _Process.started and driver.is_initialised()
+
+
+def _in_forked_child() -> None:
+    _Process.cut_off |= _Process.initialised_at_fork
+    _Process.started = False
+
+
+def _report_missed_work() -> None:
+    if not (_Process.started or _Process.cut_off) and driver.has_context():
+        _say("used CUDA through an unknown library and was not recorded: add --eager")
+
+
+def _say(message: str) -> None:
+    try:
+        os.write(2, f"cuda-monitor: process {os.getpid()} {message}\n".encode(errors="replace"))
+    except OSError:
+        return

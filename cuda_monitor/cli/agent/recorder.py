@@ -1,0 +1,192 @@
+"""Records one process of a job that `cuda-monitor run` started. Nothing here may raise."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import cuda_monitor
+from cuda_monitor.cli.agent import roster, termination
+from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver
+from cuda_monitor.cli.agent.settings import Settings
+from cuda_monitor.cli.terminal import describe, say
+from cuda_monitor.recording.instruments import nvtx
+from cuda_monitor.recording.monitor import Monitor
+from cuda_monitor.recording.recording import EXIT_TIMEOUT
+
+if TYPE_CHECKING:
+    from cuda_monitor.cli.agent.saver import BatchSaver
+    from cuda_monitor.live import Watch
+
+_PORTS_TO_TRY = 64
+_SIGNAL_TIMEOUT = 2.0
+"""How long a process that a signal is ending waits for the GPU to finish its work."""
+
+_recorders: dict[int, _ProcessRecorder] = {}
+"""By process id, because a forked child inherits its parent's recorder and must not use it."""
+_exit = os._exit
+
+
+def start(settings: str) -> None:
+    """Begin recording this process, or wait until another thread has."""
+    _recorders.setdefault(os.getpid(), _ProcessRecorder(Settings.parse(settings))).start()
+
+
+def finish() -> None:
+    """Save what is left, and close the trace."""
+    if recorder := _recorders.get(os.getpid()):
+        recorder.finish()
+
+
+def _finish_and_exit(status: int) -> NoReturn:
+    try:
+        finish()
+    finally:
+        _exit(status)
+
+
+class _ProcessRecorder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock: Any = threading.RLock()
+        self._started = False
+        self._over = threading.Event()
+        self._monitor: Monitor | Watch | None = None
+        self._flight_recorder: Watch | None = None
+        self._dumped_for: set[signal.Signals] = set()
+        self._saver: BatchSaver | None = None
+        self._port_claim: socket.socket | None = None
+        # A forked child of a recording process tries to record before it is known to use CUDA.
+        # Most never do, so a failure is held back, and reported at exit only if it mattered.
+        self._speculative = bool(_recorders)
+        self._held_back: tuple[str, Exception] | None = None
+
+    def start(self) -> None:
+        with self._lock, self._reporting("is not recorded"):
+            if self._started:
+                return
+            self._started = True
+            if self._settings.saves:
+                # Here, and not on a thread of ours: a child that the program forked in the middle
+                # of importing pyarrow would inherit the import's lock.
+                importlib.import_module("cuda_monitor.cli.agent.saver")
+            # A forked child of multiprocessing ends by `os._exit`, which skips exit handlers.
+            os._exit = _finish_and_exit
+            atexit.register(finish)
+            delay = self._settings.not_before - time.time()
+            if delay <= 0:
+                self._begin(late=False)
+            else:
+                nvtx.route_to_cupti()
+            if delay > 0 or self._settings.duration:
+                threading.Thread(
+                    target=self._keep_time, args=[delay], name="cuda-monitor-run", daemon=True
+                ).start()
+
+    def finish(self) -> None:
+        with self._lock:
+            self._over.set()
+            problem, self._held_back = self._held_back, None
+            if problem and driver.has_context():
+                self._report(*problem)
+            monitor, self._monitor = self._monitor, None
+            if monitor is None:
+                return
+            try:
+                with self._reporting("was not recorded to its end"):
+                    monitor.stop(timeout=_SIGNAL_TIMEOUT if termination.fatal() else EXIT_TIMEOUT)
+                if self._saver is not None:
+                    with self._reporting("could not close its trace"):
+                        self._saver.close()
+                self._dump_for_signals()
+            finally:
+                termination.release()
+
+    def _on_signal(self) -> None:
+        if termination.fatal():
+            self.finish()
+        else:  # The program has a handler, which decides whether it ends.
+            with self._lock:
+                self._dump_for_signals()
+
+    def _dump_for_signals(self) -> None:
+        """Dump once for each signal, which often comes twice: from a scheduler and a launcher."""
+        for received in termination.take_requests_to_end():
+            if self._flight_recorder is None or received in self._dumped_for:
+                continue
+            self._dumped_for.add(received)
+            with self._reporting("could not dump its flight recorder"):
+                dump = self._flight_recorder.dump()
+                (dump / "report.txt").write_text(f"The process received {received.name}.\n")
+                say(f"process {os.getpid()} received {received.name}. Its last records: {dump}")
+
+    def _keep_time(self, delay: float) -> None:
+        if delay > 0 and not self._over.wait(delay):
+            with self._lock, self._reporting("is not recorded"):
+                self._begin(late=True)
+        if self._settings.duration and not self._over.wait(self._settings.duration):
+            self.finish()
+
+    def _begin(self, *, late: bool) -> None:
+        if self._over.is_set():
+            return
+        settings = self._settings
+        options: dict[str, Any] = dict(settings.watch)
+        if settings.folder is not None:
+            from cuda_monitor.cli.agent.saver import BatchSaver
+
+            on_failure = partial(self._report, "goes on without saving its trace")
+            self._saver = BatchSaver(settings.folder, late=late, on_failure=on_failure)
+            options["on_batch"] = self._saver.write
+        if options.get("metrics_port"):
+            options["metrics_port"] = self._claim_port(options["metrics_port"])
+        if settings.watch:
+            self._monitor = watch = cuda_monitor.Watch(settings.preset, **options).start()
+            if "dump_dir" in options:
+                self._flight_recorder = watch
+            if watch.metrics_url:
+                say(f"process {os.getpid()} serves metrics at {watch.metrics_url}")
+        else:
+            self._monitor = Monitor(settings.preset, **options).start()
+        # Exit handlers run last to first, so registering again puts ours before the monitor's.
+        atexit.register(finish)
+        roster.join(settings.roster)
+        termination.guard(self._on_signal, lambda: not self._lock._is_owned())
+
+    def _claim_port(self, base: int) -> int:
+        """The first port from `base + LOCAL_RANK` that no other recorded process has taken."""
+        rank = os.environ.get("LOCAL_RANK", "")
+        first = base + (int(rank) if rank.isdecimal() else 0)
+        self._port_claim = socket.socket(socket.AF_UNIX)
+        for port in range(first, first + _PORTS_TO_TRY):
+            try:
+                # An abstract address is a host-wide lock that ends with its process.
+                self._port_claim.bind(f"\0cuda-monitor-port-{port}")
+            except OSError:
+                continue
+            return port
+        return first
+
+    @contextmanager
+    def _reporting(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._speculative and not self._over.is_set():
+                self._held_back = consequence, error
+            else:
+                self._report(consequence, error)
+
+    def _report(self, consequence: str, error: Exception) -> None:
+        if str(error) != self._settings.known_problem:
+            say(f"process {os.getpid()} {consequence}: {describe(error)}")
+            roster.note_problem(self._settings.roster, describe(error))

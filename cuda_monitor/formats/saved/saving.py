@@ -1,0 +1,83 @@
+"""Writing a whole trace at once, as a folder or a zip."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+from cuda_monitor._errors import TraceFormatError
+from cuda_monitor.formats import files
+from cuda_monitor.formats.libraries import pa
+from cuda_monitor.formats.saved import manifest, parts, storage, targets
+from cuda_monitor.formats.saved.manifest import Manifest
+from cuda_monitor.formats.tabular import arrow
+from cuda_monitor.tables import Tables
+
+
+def save_folder(tables: Tables, path: Path, overwrite: bool) -> None:
+    """Save a whole trace. An old one is deleted only once the new one is written."""
+    claim = targets.claim_folder(path, overwrite)
+    draft = files.temporary(path)
+    try:
+        with files.creating(path):
+            draft.mkdir()
+        with files.reporting_a_full_disk(path):
+            _write_trace(tables, draft)
+            claim.check()
+            targets.remove_parts(path, keep=draft)
+            _move_files(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        claim.release()
+        claim.remove_created_folders()
+
+
+def _move_files(draft: Path, path: Path) -> None:
+    """Only rename, which needs no room on the disk: the old trace is gone by now."""
+    # The manifest goes first. If the process dies here, it tells which rows are missing.
+    (draft / manifest.NAME).replace(path / manifest.NAME)
+    for folder in list(draft.iterdir()):
+        if (path / folder.name).exists():  # It holds files of the user's.
+            for file in list(folder.iterdir()):
+                file.replace(path / folder.name / file.name)
+        else:
+            folder.rename(path / folder.name)
+
+
+def save_zip(tables: Tables, path: Path, overwrite: bool) -> None:
+    """Save a whole trace as one zip file."""
+    if overwrite and path.is_file() and path.stat().st_size:
+        try:
+            with storage.ZipStorage(path) as old:
+                old.manifest()
+        except TraceFormatError:
+            raise targets.not_a_trace(path) from None
+    with (
+        files.new_file(path, overwrite) as draft,
+        tempfile.TemporaryDirectory(prefix=files.TEMPORARY, dir=draft.parent) as scratch,
+        zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive,
+    ):
+        folder = Path(scratch)
+        _write_trace(tables, folder)
+        for file in [folder / manifest.NAME, *sorted(folder.glob("*/*"))]:
+            archive.write(file, file.relative_to(folder))
+            file.unlink()
+
+
+def _write_trace(tables: Tables, folder: Path) -> None:
+    counts = {}
+    for prefix, group in (("", tables.arrays), (manifest.CONTEXT, tables.context)):
+        for table, rows in group.items():
+            counts[prefix + table] = len(rows)
+            for number, piece in enumerate(parts.slices(rows, 64 * parts.GROUP_ROWS)):
+                parts.write(
+                    folder / (prefix + table),
+                    number,
+                    parts.encode_groups(table, piece, tables.strings),
+                )
+    column = pa.field("text", pa.string(), nullable=False)
+    texts = pa.Table.from_arrays([arrow.text_array(tables.strings)], schema=pa.schema([column]))
+    parts.write(folder / manifest.STRINGS, 0, iter([texts]))
+    (folder / manifest.NAME).write_bytes(Manifest(tables.info, tables.health, counts).encode())
