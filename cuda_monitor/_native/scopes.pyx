@@ -12,12 +12,13 @@ from cuda_monitor._native.memory cimport Block, Budget, block_extend, block_free
 from cuda_monitor._native.system cimport forget_thread, now, pthread_atfork, this_thread
 
 import sys
+from functools import partial
 
 from cuda_monitor.tables.schema import SOURCE_SCOPE, SOURCE_TASK
 
 
 # Rows of the `ranges` and `task_runs` tables.
-cdef struct Range:
+cdef struct RangeRow:
     int64_t start
     int64_t end
     uint64_t thread_id
@@ -28,7 +29,7 @@ cdef struct Range:
     uint8_t source
 
 
-cdef struct Run:
+cdef struct TaskRunRow:
     int64_t start
     int64_t end
     uint64_t thread_id
@@ -87,6 +88,13 @@ cdef class Scope:
 
     def __repr__(self):
         return f"cm.scope({self.name!r})"
+
+    def __reduce__(self):
+        """A copy is closed, and has the metadata as it is stored: a tensor is not copied."""
+        import json
+
+        metadata = json.loads(encode_metadata(self.metadata or {}))
+        return partial(scope, self.name, **metadata), ()
 
     def __call__(self, function):
         return decorate(self.name, self.metadata or {}, function)
@@ -152,7 +160,7 @@ cdef class Scope:
             self.resumed = -1
 
     cdef write(self, list targets, int64_t end):
-        cdef Range row
+        cdef RangeRow row
         cdef ScopeLog log
         if self.metadata and self.metadata_text is None:
             self.metadata_text = encode_metadata(self.metadata)
@@ -171,7 +179,7 @@ cdef class Scope:
             self.write_run(targets, end)
 
     cdef write_run(self, list targets, int64_t end):
-        cdef Run row
+        cdef TaskRunRow row
         cdef ScopeLog log
         memset(&row, 0, sizeof(row))
         row.thread_id = self.thread_id
@@ -194,13 +202,31 @@ def scope(name, /, **metadata):
     """Name the GPU work launched inside a `with` block or a decorated function.
 
     Scopes nest, belong to their thread or asyncio task, and cost almost nothing while nothing
-    records. `metadata` is stored with the scope as JSON.
+    records. Inside code that torch.compile compiles, they are left out.
+
+    Args:
+        name: What summaries call the scope. Used bare, as `@cm.scope`, it is the function's name.
+        **metadata: Values to store with the scope, as JSON.
+
+    Returns:
+        A context manager that is also a decorator. It can be kept, entered again, copied and
+        pickled.
+
+    Example:
+        with cm.scope("step", epoch=3):
+            loss = model(batch)
+
+        @cm.scope("load")
+        def load_batch(): ...
     """
     if type(name) is not str:
         if callable(name):
             return decorate(getattr(name, "__qualname__", repr(name)), metadata, name)
         name = "".join(str(name))  # A plain str, also from a subclass.
     return new_scope(name, metadata)
+
+
+scope.__module__ = "cuda_monitor"  # Pickles then hold the public name, which later releases keep.
 
 
 cdef inline void link(Scope entry) noexcept:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from enum import Enum
+from types import CodeType, ModuleType
 from typing import Any
 
 from cuda_monitor._errors import UsageError
+from cuda_monitor._import_hook import when_imported
 from cuda_monitor._native import scopes
 from cuda_monitor._native.scopes import scope
-from cuda_monitor.recording import tasks
+from cuda_monitor.recording import tasks, torch_compile
 
 __all__ = ["scope"]
 
@@ -66,6 +68,8 @@ def _decorate(name: str, metadata: dict[str, object], function: Any) -> Any:
     def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         """A scope for each step, since the caller's work goes on between them."""
         generator = function(*args, **kwargs)
+        if torch_compile.is_traced():
+            return (yield from generator)
         advance, value = generator.send, None
         while True:
             try:
@@ -86,5 +90,24 @@ def _decorate(name: str, metadata: dict[str, object], function: Any) -> Any:
     return functools.wraps(function)(iterate if inspect.isgeneratorfunction(function) else call)
 
 
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of the functions and comprehensions defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_within(constant)
+
+
+def _hide_from_torch_compile(dynamo: ModuleType) -> None:
+    """Have torch.compile pass over scopes, and never compile this module's functions.
+
+    All decorated functions share the code of one wrapper, so they would share its limit on
+    recompilations. Encoding metadata would be compiled whenever that holds a tensor.
+    """
+    codes = [code for each in (_decorate, _encode, _plain) for code in _code_within(each.__code__)]
+    torch_compile.hide_scopes(dynamo, codes)
+
+
 scopes.configure(tasks.enter, _encode, _decorate)
 os.register_at_fork(after_in_child=scopes.after_fork)
+when_imported("torch._dynamo", _hide_from_torch_compile)

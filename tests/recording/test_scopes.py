@@ -1,11 +1,14 @@
 """`cm.scope`, and the attribution of kernels to scopes."""
 
 import asyncio
+import copy
 import json
+import pickle
 import threading
 import time
 from contextvars import Context
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from cuda_monitor.recording import batches, open_scopes
 from cuda_monitor.recording.sink import Sink
 from tests.recording.support import in_threads, launch_scopes, names, wait_until
 from tests.standin import V2
-from tests.standin.isolation import isolated
+from tests.standin.isolation import isolated, run_script
 
 
 def open_names():
@@ -62,6 +65,29 @@ def test_an_async_generator_cannot_be_decorated():
 def test_a_scope_that_is_dropped_while_open_is_forgotten():
     cm.scope("dropped").__enter__()
     assert open_names() == []
+
+
+def test_a_copy_of_an_open_scope_is_closed_and_works():
+    with cm.scope("stored") as stored:
+        for duplicate in (copy.deepcopy(stored), pickle.loads(pickle.dumps(stored))):
+            with duplicate:
+                assert open_names() == ["stored", "stored"]
+            assert open_names() == ["stored"]
+
+
+def test_a_pickled_scope_brings_its_metadata_to_another_process():
+    pickled = pickle.dumps(cm.scope("stored", name="n", lock=threading.Lock()))
+    assert b"cuda_monitor." not in pickled  # Private modules can move.
+    done = run_script(f"""
+        import pickle
+        stored = pickle.loads({pickled!r})
+        Gpu()
+        with cm.Monitor() as monitor, stored:
+            pass
+        trace = monitor.trace
+        print(*trace.names(trace.ranges), *trace.names(trace.ranges, "metadata_id"))
+    """)
+    assert done.stdout == 'stored {"name": "n", "lock": "<lock>"}\n', done.stderr
 
 
 @isolated()
@@ -210,17 +236,16 @@ def test_a_batch_knows_the_scopes_of_its_neighbours(gpu):
 
 @isolated()
 def test_work_that_arrives_as_a_batch_is_cut_brings_its_launch_calls(gpu):
-    take = Sink.take
-
     def launch_and_take(sink, strings):
-        Sink.take = take
+        patch.stop()
         gpu.launch(count=3000)
         gpu.wait_for_delivery()
         time.sleep(0.1)  # For the decoding thread.
-        return take(sink, strings)
+        return sink.take(strings)
 
+    patch = mock.patch.object(Sink, "take", launch_and_take)
     with cm.Monitor(max_memory=8 << 20) as monitor:
-        Sink.take = launch_and_take
+        patch.start()
         (batch,) = in_threads(cm.scope("step")(monitor.drain))
     assert set(batch.scopes(batch.kernels)) == {"step"}
 
@@ -257,7 +282,7 @@ def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):
     take, step = batches._scope_rows, cm.scope("step")
 
     def close_and_take(log, strings):
-        batches._scope_rows = take
+        patch.stop()
         rows = take(log, strings) if when == "after" else None
         gpu.launch("late")
         step.__exit__(None, None, None)
@@ -266,9 +291,10 @@ def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):
     def work():  # Not on the main thread, which has another do its draining.
         with step:
             gpu.launch("early")
-            batches._scope_rows = close_and_take
+            patch.start()
             return monitor.drain()
 
+    patch = mock.patch.object(batches, "_scope_rows", close_and_take)
     with cm.Monitor() as monitor:
         (first,) = in_threads(work)
     assert launch_scopes(first) == {"early": "step"}
