@@ -41,43 +41,69 @@ def refine(int32_t[::1] groups, const integer[:] column):
     return np.array(<int64_t[:firsts.size()]>firsts.data())
 
 
-def describe(
-    const int64_t[:] start,
-    const int64_t[:] end,
-    const int32_t[:] keys,
-    const int32_t[::1] parents,
-    const int32_t[::1] groups,
-    Py_ssize_t group_count,
-):
-    """The count, total, minimum, maximum, median and 99th percentile of each group's durations.
-
-    A row is in the group of its key, of that key's parent, and so on. A key, parent or group of -1
-    is none.
-    """
-    cdef int64_t[::1] uses = np.zeros(parents.shape[0], np.int64)
-    cdef int64_t[:, ::1] exact = np.zeros((4, group_count), np.int64)
-    cdef double[:, ::1] quantiles = np.zeros((2, group_count))
-    cdef int64_t[::1] counts = exact[0]
-    cdef Py_ssize_t row
-    cdef int32_t key
+def order_by(const int32_t[::1] keys, Py_ssize_t key_count):
+    """The rows in the order of their keys, stably, without those whose key is -1."""
+    cdef int32_t[::1] cursors = np.zeros(key_count + 1, np.int32)
+    cdef Py_ssize_t row, key
     with nogil:
         for row in range(keys.shape[0]):
-            if keys[row] >= parents.shape[0]:
-                raise IndexError("A row refers to a name that the trace does not have.")
             if keys[row] >= 0:
-                uses[keys[row]] += 1
-        for key in range(parents.shape[0] - 1, -1, -1):  # A parent precedes its children.
-            if parents[key] >= 0:
-                uses[parents[key]] += uses[key]
-            if groups[key] >= 0:
-                counts[groups[key]] += uses[key]
+                cursors[keys[row] + 1] += 1
+        for key in range(key_count):
+            cursors[key + 1] += cursors[key]
+    result = np.empty(cursors[key_count], np.int32)
+    cdef int32_t[::1] order = result
+    with nogil:
+        for row in range(keys.shape[0]):
+            if keys[row] >= 0:
+                order[cursors[keys[row]]] = row
+                cursors[keys[row]] += 1
+    return result
+
+
+def describe(
+    const int64_t[:] start, const int64_t[:] end, const int32_t[:] groups, Py_ssize_t group_count
+):
+    """The count, total, minimum, maximum, median and 99th percentile of each group's durations."""
+    cdef int64_t[:, ::1] exact = np.zeros((4, group_count), np.int64)
+    cdef double[:, ::1] quantiles = np.zeros((2, group_count))
+    cdef Py_ssize_t row, size = groups.shape[0]
+    with nogil:
+        for row in range(size):
+            if not 0 <= groups[row] < group_count:
+                raise IndexError("A row refers to a name that the trace does not have.")
+            exact[0, groups[row]] += 1
 
     # Four bytes hold any duration under 4.2 s, and fresh memory is much of the cost.
-    size = np.sum(counts)
-    if not _measure[uint32_t](np.empty(size, np.uint32), start, end, keys, parents, groups,
-                              exact, quantiles):
-        _measure[int64_t](np.empty(size, np.int64), start, end, keys, parents, groups,
-                          exact, quantiles)
+    if not _measure[uint32_t](np.empty(size, np.uint32), start, end, groups, exact, quantiles):
+        _measure[int64_t](np.empty(size, np.int64), start, end, groups, exact, quantiles)
+    return (*np.asarray(exact), *np.asarray(quantiles))
+
+
+def describe_slices(
+    const int64_t[::1] values,
+    const int32_t[::1] first,
+    const int32_t[::1] stop,
+    const int64_t[::1] bounds,
+    counts,
+):
+    """As `describe`, for groups that have `counts` values in slices of `values`.
+
+    Group `i` has the slices from `bounds[i]` to `bounds[i + 1]`.
+    """
+    cdef int64_t[:, ::1] exact = np.zeros((4, len(counts)), np.int64)
+    cdef double[:, ::1] quantiles = np.zeros((2, len(counts)))
+    cdef int64_t[::1] copied = np.empty(counts.max(initial=0), np.int64)
+    cdef Py_ssize_t group, index, at, size
+    with nogil:
+        for group in range(bounds.shape[0] - 1):
+            size = 0
+            for index in range(bounds[group], bounds[group + 1]):
+                for at in range(first[index], stop[index]):
+                    copied[size] = values[at]
+                    size += 1
+            exact[0, group] = size
+            _describe_group(&copied[0], group, exact, quantiles)
     return (*np.asarray(exact), *np.asarray(quantiles))
 
 
@@ -85,9 +111,7 @@ cdef bint _measure(
     duration_t[::1] durations,
     const int64_t[:] start,
     const int64_t[:] end,
-    const int32_t[:] keys,
-    const int32_t[::1] parents,
-    const int32_t[::1] groups,
+    const int32_t[:] groups,
     int64_t[:, ::1] exact,
     double[:, ::1] quantiles,
 ) except -1:
@@ -96,18 +120,13 @@ cdef bint _measure(
     cdef int64_t[::1] cursors = np.cumsum(counts) - counts
     cdef Py_ssize_t row, group
     cdef int64_t duration
-    cdef int32_t key
     with nogil:
-        for row in range(keys.shape[0]):
-            key, duration = keys[row], end[row] - start[row]
+        for row in range(groups.shape[0]):
+            group, duration = groups[row], end[row] - start[row]
             if <duration_t>duration != duration:
                 return False
-            while key >= 0:
-                group = groups[key]
-                if group >= 0:
-                    durations[cursors[group]] = duration
-                    cursors[group] += 1
-                key = parents[key]
+            durations[cursors[group]] = duration
+            cursors[group] += 1
         for group in range(counts.shape[0]):
             if counts[group]:
                 _describe_group(&durations[cursors[group] - counts[group]], group, exact, quantiles)
@@ -140,8 +159,9 @@ cdef double _quantile(duration_t *values, int64_t skip, int64_t count, double q)
 
 
 def find(const uint64_t[:] keys, const int32_t[::1] values, const uint64_t[:] wanted):
-    """The value at the first of the sorted `keys` that equals each wanted key; -1 if none, or 0.
+    """For each wanted key, the value at the first of the sorted `keys` that equals it.
 
+    The result is -1 for a key that is not there, and for the key 0, which stands for no id.
     Each search spreads out from the last one's result, so nearly sorted queries take linear time.
     """
     result = np.empty(wanted.shape[0], np.int32)

@@ -1,12 +1,22 @@
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-def sweep(
+def innermost(
+    spans: NDArray[Any], times: NDArray[np.int64], thread_ids: NDArray[np.uint64]
+) -> NDArray[np.int32]: ...
+def slices(
     spans: NDArray[Any],
-    workers: Iterable[int],
+    times: NDArray[np.int64],
+    section_ids: NDArray[np.int32],
+    section_threads: NDArray[np.uint64],
+    section_hosts: NDArray[np.uint64],
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
+def paths(
+    spans: NDArray[Any],
+    names: Sequence[str],
     times: NDArray[np.int64],
     thread_ids: NDArray[np.uint64],
-) -> tuple[NDArray[np.int32], NDArray[np.int32]]: ...
+) -> tuple[NDArray[np.int32], list[str]]: ...

@@ -1,172 +1,254 @@
 # distutils: language = c++
-"""One sweep through time that finds the stack of ranges around each of many moments."""
+"""Sweeps through time that find the spans around many moments.
+
+A span is a time in which a range was open on a thread. Every function takes the spans in start
+order, the outer one first of two that begin together, and the moments in time order. Spans need not
+nest, and none of the sweeps visits every open span at every moment.
+"""
 
 cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint32_t, uint64_t
+from libcpp.string cimport string
 from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
 import numpy as np
 
 
-cdef struct Frame:
-    int32_t parent
-    int32_t span
-    int32_t depth
-    int32_t repeated  # Whether a frame further out has the same name.
-
-
-cdef struct Open:
-    int32_t span
-    int32_t frame
-
-
-cdef cppclass Thread:
-    vector[Open] stack  # Outermost first.
-    size_t framed  # How many of the stack's entries have an up-to-date frame.
-    int32_t base  # The frame that the stack stands on: another thread's, for a worker.
-    int64_t first_end
-    bint worker
-    bint listed
-
-    Thread() nogil:
-        this.framed = 0
-        this.base = -1
-        this.first_end = INT64_MAX
-        this.worker = False
-        this.listed = False
-
-
-@cython.final
-@cython.auto_pickle(False)
-cdef class _Sweep:
-    cdef const int64_t[:] start
-    cdef const int64_t[:] end
-    cdef const uint64_t[:] range_id
-    cdef const uint32_t[:] name_id
-    cdef unordered_map[uint64_t, Thread] threads
-    cdef vector[Thread *] hosts  # The threads, workers aside, that may have a range open.
-    cdef vector[Frame] frames
-    cdef int32_t[::1] open_by_name  # How many ranges of each name are on a stack.
-
-    cdef bint encloses(self, int32_t span, int32_t other) noexcept nogil:
-        """Whether `span` is further out than `other`, which began no later."""
-        if self.start[span] != self.start[other]:
-            return False
-        if self.end[span] != self.end[other]:
-            return self.end[span] > self.end[other]
-        return self.range_id[span] < self.range_id[other]
-
-    cdef int push(self, Thread *thread, int32_t span) except -1 nogil:
-        self.close(thread, self.start[span])
-        cdef size_t at = thread.stack.size()
-        while at and self.encloses(span, thread.stack[at - 1].span):
-            at -= 1
-        cdef Open entry
-        entry.span, entry.frame = span, -1
-        thread.stack.insert(thread.stack.begin() + at, entry)
-        self.open_by_name[self.name_id[span]] += 1
-        thread.framed = min(thread.framed, at)
-        thread.first_end = min(thread.first_end, self.end[span])
-        if not thread.worker and not thread.listed:
-            thread.listed = True
-            self.hosts.push_back(thread)
-        return 0
-
-    cdef void close(self, Thread *thread, int64_t now) noexcept nogil:
-        """Drop the ranges that have ended, which need not be the innermost."""
-        if now < thread.first_end:
-            return
-        cdef size_t kept = 0, at
-        thread.first_end = INT64_MAX
-        for at in range(thread.stack.size()):
-            if self.end[thread.stack[at].span] > now:
-                thread.first_end = min(thread.first_end, self.end[thread.stack[at].span])
-                thread.stack[kept] = thread.stack[at]
-                kept += 1
-            else:
-                self.open_by_name[self.name_id[thread.stack[at].span]] -= 1
-                thread.framed = min(thread.framed, kept)
-        while thread.stack.size() > kept:
-            thread.stack.pop_back()
-
-    cdef bint is_later(self, Thread *thread, Thread *other) noexcept nogil:
-        cdef int32_t span = thread.stack.back().span, rival = other.stack.back().span
-        if self.start[span] != self.start[rival]:
-            return self.start[span] > self.start[rival]
-        return self.range_id[span] > self.range_id[rival]
-
-    cdef Thread *latest_host(self, int64_t now) noexcept nogil:
-        """The thread, workers aside, whose innermost open range began most recently."""
-        cdef Thread *latest = NULL
-        cdef Thread *thread
-        cdef Py_ssize_t at
-        for at in range(<Py_ssize_t>self.hosts.size() - 1, -1, -1):
-            thread = self.hosts[at]
-            self.close(thread, now)
-            if thread.stack.empty():
-                thread.listed = False
-                self.hosts[at] = self.hosts.back()
-                self.hosts.pop_back()
-            elif latest == NULL or self.is_later(thread, latest):
-                latest = thread
-        return latest
-
-    cdef int32_t top(self, Thread *thread, int64_t now) except -2 nogil:
-        """The innermost frame of a thread. Frames are made only for stacks that are asked for."""
-        cdef Thread *host = self.latest_host(now) if thread.worker else NULL
-        cdef int32_t frame = -1 if host == NULL else self.top(host, now)
-        self.close(thread, now)
-        if frame != thread.base:
-            thread.base, thread.framed = frame, 0
-        if thread.framed:
-            frame = thread.stack[thread.framed - 1].frame
-        while thread.framed < thread.stack.size():
-            frame = self.add_frame(frame, thread.stack[thread.framed].span)
-            thread.stack[thread.framed].frame = frame
-            thread.framed += 1
-        return frame
-
-    cdef int32_t add_frame(self, int32_t parent, int32_t span) except -2 nogil:
-        cdef Frame frame
-        frame.parent, frame.span = parent, span
-        frame.depth = 0 if parent < 0 else self.frames[parent].depth + 1
-        if self.open_by_name[self.name_id[span]] == 1:
-            parent = -1
-        while parent >= 0 and self.name_id[self.frames[parent].span] != self.name_id[span]:
-            parent = self.frames[parent].parent
-        frame.repeated = parent >= 0
-        self.frames.push_back(frame)
-        return self.frames.size() - 1
-
-
-def sweep(spans, workers, const int64_t[:] times, const uint64_t[:] thread_ids):
-    """The innermost frame at each moment, and the frames' parent, span, depth and repeated flag.
-
-    Both `spans` (start, end, thread_id, range_id, name_id) and `times` are in time order.
-    """
-    cdef _Sweep state = _Sweep()
-    state.start, state.end = spans["start"], spans["end"]
-    state.range_id, state.name_id = spans["range_id"], spans["name_id"]
-    state.open_by_name = np.zeros(int(spans["name_id"].max(initial=0)) + 1, np.int32)
+def innermost(spans, const int64_t[:] times, const uint64_t[:] thread_ids):
+    """For each moment, the last span to begin of those that are open on its thread, or -1."""
+    cdef const int64_t[:] start = spans["start"]
+    cdef const int64_t[:] end = spans["end"]
     cdef const uint64_t[:] span_threads = spans["thread_id"]
-    cdef uint64_t thread_id
-    for thread_id in workers:
-        state.threads[thread_id].worker = True
-
     result = np.empty(times.shape[0], np.int32)
-    cdef int32_t[::1] tops = result
-    cdef Thread *thread = NULL
+    cdef int32_t[::1] found = result
+    cdef unordered_map[uint64_t, vector[int32_t]] stacks
+    cdef vector[int32_t] *stack = NULL
     cdef Py_ssize_t row, span = 0
     with nogil:
         for row in range(times.shape[0]):
-            while span < span_threads.shape[0] and state.start[span] <= times[row]:
-                state.push(&state.threads[span_threads[span]], span)
+            while span < start.shape[0] and start[span] <= times[row]:
+                stacks[span_threads[span]].push_back(span)
                 span += 1
             if row == 0 or thread_ids[row] != thread_ids[row - 1]:
-                thread = &state.threads[thread_ids[row]]
-            tops[row] = state.top(thread, times[row])
-    if state.frames.empty():
-        return result, np.empty((4, 0), np.int32)
-    frames = np.asarray(<int32_t[:state.frames.size(), :4]><int32_t *>state.frames.data())
-    return result, frames.T.copy()
+                stack = &stacks[thread_ids[row]]
+            while not stack.empty() and end[stack.back()] <= times[row]:
+                stack.pop_back()
+            found[row] = -1 if stack.empty() else stack.back()
+    return result
+
+
+cdef struct Slice:
+    int32_t span
+    int32_t first
+    int32_t stop
+
+
+cdef struct Section:
+    # The spans that have begun on the host and on the thread itself. The host's may be NULL.
+    vector[int32_t] *stacks[2]
+    int32_t spans_seen  # How many spans had begun at the section's last moment.
+    int32_t next_position
+    int32_t stop
+
+
+def slices(
+    spans,
+    const int64_t[:] times,
+    const int32_t[:] section_ids,
+    const uint64_t[:] section_threads,
+    const uint64_t[:] section_hosts,
+):
+    """Arrange the moments so that those in any one span lie side by side.
+
+    The moments come in sections. Those of one section are inside the spans of the same thread and
+    host. Returns the moments' indices by section and then by time, and three arrays with a value
+    for each span that holds moments of a section: the span, and where those moments begin and end.
+    """
+    cdef const int64_t[:] start = spans["start"]
+    cdef const int64_t[:] end = spans["end"]
+    cdef const uint64_t[:] span_threads = spans["thread_id"]
+    result = np.empty(times.shape[0], np.int32)
+    cdef int32_t[::1] order = result
+    cdef unordered_map[uint64_t, vector[int32_t]] stacks
+    cdef vector[Section] sections = vector[Section](section_threads.shape[0])
+    cdef vector[Slice] found
+    cdef Section *section
+    cdef Py_ssize_t row, index, span = 0
+    with nogil:
+        for row in range(times.shape[0]):
+            sections[section_ids[row]].stop += 1
+        for index in range(section_threads.shape[0]):
+            section = &sections[index]
+            section.next_position = sections[index - 1].stop if index else 0
+            section.stop += section.next_position
+            if section_hosts[index] != section_threads[index]:
+                section.stacks[0] = &stacks[section_hosts[index]]
+            section.stacks[1] = &stacks[section_threads[index]]
+
+        for row in range(times.shape[0]):
+            while span < start.shape[0] and start[span] <= times[row]:
+                stacks[span_threads[span]].push_back(span)
+                span += 1
+            section = &sections[section_ids[row]]
+            if section.spans_seen < span:
+                for index in range(2):
+                    if section.stacks[index]:
+                        _begin_slices(found, section, section.stacks[index], end, times[row])
+                section.spans_seen = span
+            order[section.next_position] = row
+            section.next_position += 1
+
+        for index in range(<Py_ssize_t>found.size()):
+            _end_slice(&found[index], end[found[index].span], times, order)
+    if found.empty():
+        return result, np.empty((3, 0), np.int32)
+    return result, np.asarray(<int32_t[:found.size(), :3]><int32_t *>found.data()).T.copy()
+
+
+cdef int _begin_slices(
+    vector[Slice] &found,
+    Section *section,
+    vector[int32_t] *stack,
+    const int64_t[:] end,
+    int64_t now,
+) except -1 nogil:
+    """Of the spans that are new to the section, give the open ones a slice and forget the rest."""
+    cdef size_t at, kept = stack.size()
+    cdef int32_t span
+    while kept and stack[0][kept - 1] >= section.spans_seen:
+        kept -= 1
+    for at in range(kept, stack.size()):
+        span = stack[0][at]
+        if end[span] > now:
+            found.push_back(Slice(span, section.next_position, section.stop))
+            stack[0][kept] = span
+            kept += 1
+    stack.resize(kept)
+    return 0
+
+
+cdef void _end_slice(
+    Slice *found, int64_t end, const int64_t[:] times, const int32_t[::1] order
+) noexcept nogil:
+    """Move `stop` back to the first moment after the span. Most are near, so search outwards."""
+    cdef int64_t inside = found.first, step = 1, middle
+    while inside + step < found.stop and times[order[inside + step]] < end:
+        inside += step
+        step *= 2
+    found.stop = min(found.stop, inside + step)
+    while found.stop - inside > 1:
+        middle = (inside + found.stop) // 2
+        if times[order[middle]] < end:
+            inside = middle
+        else:
+            found.stop = middle
+
+
+cdef struct OpenSpan:
+    int32_t span
+    int32_t path  # The path from the outermost span to this one, or -1 if it was not asked for.
+    int64_t first_end  # When the first ends of this span and those outside it.
+
+
+cdef struct Stack:
+    vector[OpenSpan] entries  # Outermost first.
+    size_t unchanged  # How many of the entries were there at the last moment on this thread.
+
+
+@cython.final
+cdef class _PathFinder:
+    cdef const int64_t[:] end
+    cdef const uint32_t[:] name_id
+    cdef list names
+    cdef list texts
+    cdef dict ids_by_text
+    cdef unordered_map[string, int32_t] extensions  # By an outer path and the names added to it.
+    cdef vector[uint32_t] key
+
+    cdef int push(self, Stack *stack, int32_t span) except -1 nogil:
+        cdef int64_t outer_end = INT64_MAX
+        if not stack.entries.empty():
+            outer_end = stack.entries.back().first_end
+        stack.entries.push_back(OpenSpan(span, -1, min(outer_end, self.end[span])))
+        return 0
+
+    cdef int close(self, Stack *stack, int64_t now) except -1 nogil:
+        """Drop the spans that have ended. Only those inside the outermost of them are touched."""
+        cdef size_t size = stack.entries.size(), kept = size, at
+        cdef int64_t first_end
+        cdef int32_t span
+        while kept and stack.entries[kept - 1].first_end <= now:
+            kept -= 1
+        stack.unchanged = min(stack.unchanged, kept)
+        first_end = stack.entries[kept - 1].first_end if kept else INT64_MAX
+        for at in range(kept, size):
+            span = stack.entries[at].span
+            if self.end[span] > now:
+                first_end = min(first_end, self.end[span])
+                stack.entries[kept] = OpenSpan(span, -1, first_end)
+                kept += 1
+        stack.entries.resize(kept)
+        return 0
+
+    cdef int32_t path(self, Stack *stack, size_t depth) except -1 nogil:
+        """The path of a stack's outermost `depth` spans, built on the longest that is known."""
+        cdef size_t known = depth, at
+        while known and stack.entries[known - 1].path < 0:
+            known -= 1
+        cdef int32_t outer = stack.entries[known - 1].path if known else 0
+        if known == depth:
+            return outer
+        self.key.assign(1, outer)
+        for at in range(known, depth):
+            self.key.push_back(self.name_id[stack.entries[at].span])
+        cdef int32_t *found = &self.extensions[
+            string(<char *>self.key.data(), self.key.size() * sizeof(uint32_t))
+        ]
+        if found[0] == 0:
+            with gil:
+                found[0] = self.add_text()
+        stack.entries[depth - 1].path = found[0]
+        return found[0]
+
+    cdef int32_t add_text(self) except -1:
+        """Write out the path that `key` stands for."""
+        cdef size_t at
+        parts = [self.texts[self.key[0]]] if self.key[0] else []
+        for at in range(1, self.key.size()):
+            parts.append(self.names[self.key[at]])
+        text = "/".join(parts)
+        path = self.ids_by_text.setdefault(text, len(self.texts))
+        if path == len(self.texts):
+            self.texts.append(text)
+        return path
+
+
+def paths(spans, names, const int64_t[:] times, const uint64_t[:] thread_ids):
+    """For each moment, an index into a list of paths, and that list. Path 0 is that of no span."""
+    cdef _PathFinder finder = _PathFinder()
+    finder.end, finder.name_id = spans["end"], spans["name_id"]
+    finder.names, finder.texts, finder.ids_by_text = list(names), [""], {}
+    if len(spans) and spans["name_id"].max() >= len(names):
+        raise IndexError("A range refers to a name that the trace does not have.")
+    cdef const int64_t[:] start = spans["start"]
+    cdef const uint64_t[:] span_threads = spans["thread_id"]
+    result = np.empty(times.shape[0], np.int32)
+    cdef int32_t[::1] found = result
+    cdef unordered_map[uint64_t, Stack] stacks
+    cdef Stack *stack = NULL
+    cdef Py_ssize_t row, span = 0
+    with nogil:
+        for row in range(times.shape[0]):
+            while span < start.shape[0] and start[span] <= times[row]:
+                if finder.end[span] > times[row]:
+                    finder.push(&stacks[span_threads[span]], span)
+                span += 1
+            if row == 0 or thread_ids[row] != thread_ids[row - 1]:
+                stack = &stacks[thread_ids[row]]
+            finder.close(stack, times[row])
+            # The part that has lasted gets a path too, since the next stack is likely to share it.
+            finder.path(stack, stack.unchanged)
+            stack.unchanged = stack.entries.size()
+            found[row] = finder.path(stack, stack.unchanged)
+    return result, finder.texts

@@ -1,74 +1,79 @@
 """Which call launched each piece of GPU work, and which scopes were open around that call.
 
 A call is inside the ranges that are open on its thread when it starts. A call on a framework's
-worker thread is also inside those of the other thread that entered a range most recently.
+worker thread is also inside those of its host: the thread that the worker is working for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor.analysis import _groups, _stacks
-from cuda_monitor.analysis.columns import Column, column, extents, group, has, rows_of, texts, where
+from cuda_monitor.analysis.columns import (
+    Column,
+    column,
+    extents,
+    group,
+    has,
+    rows_of,
+    sums,
+    texts,
+    where,
+)
+from cuda_monitor.analysis.slices import Slices
 from cuda_monitor.analysis.work import gpu_work
-from cuda_monitor.tables import Rows, Strings, Tables, schema
+from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join, take
 
 
+class Moments(NamedTuple):
+    """Points in time, in order, each on a thread. One that borrows no scopes is its own host."""
+
+    times: Column
+    threads: Column
+    hosts: Column
+
+
 @dataclass(frozen=True)
-class Stacks:
-    """The scopes around some rows, as a forest of frames. A frame is a range in its context."""
+class Membership:
+    """Which rows are inside which ranges.
 
-    top: NDArray[np.int32]
-    """For each row, its innermost frame, or -1. The other fields have one value a frame."""
-    parent: NDArray[np.int32]
-    depth: NDArray[np.int32]
-    range_id: NDArray[np.uint64]
-    name_id: NDArray[np.uint32]
-    repeated: NDArray[np.bool_]
-    """Whether a frame further out has the same name, as in a recursion."""
+    The rows are put in an order in which those of one range form a slice, or a few. So a thousand
+    ranges that are open together take a thousand slices, and nothing for each row.
+    """
 
-    def outwards(self) -> Iterator[tuple[Column, Column]]:
-        """Rows and their innermost frames, then those that have a parent and that parent, ..."""
-        rows, frames = np.arange(len(self.top)), self.top
-        while len(rows):
-            inside = frames >= 0
-            rows, frames = rows[inside], frames[inside]
-            yield rows, frames
-            frames = self.parent[frames]
+    order: Column
+    """The rows' indices in that order, without the rows whose launch is not known."""
+    slices: Slices
+    range_id: Column
+    """For each slice, its range. Of slices that begin together, an outer range's comes first."""
+    name_id: Column
 
-    def members(self) -> tuple[Column, Column]:
-        """Pairs of a row and a frame around it: the outermost frame of each name."""
-        levels = [(self.top[:0], self.top[:0]), *self.outwards()]
-        rows, frames = map(np.concatenate, zip(*levels, strict=True))
-        first = ~self.repeated[frames]
-        return rows[first], frames[first]
+    def once_by_name(self) -> Membership:
+        """By name, with each row only in the outermost range of that name, as in a recursion."""
+        by_name = np.lexsort((self.slices.first, self.name_id))
+        first, stop = self.slices.first[by_name], self.slices.stop[by_name]
+        # The offset keeps one name's running maximum from reaching into the next name.
+        offset = self.name_id[by_name].astype(np.int64) * (len(self.order) + 1)
+        taken_until = np.maximum.accumulate(offset + stop)
+        first[1:] = np.maximum(first[1:], taken_until[:-1] - offset[1:])
+        left = first < stop
+        slices, kept = Slices(first[left], stop[left]), by_name[left]
+        return Membership(self.order, slices, self.range_id[kept], self.name_id[kept])
 
-    def inside(self, name_id: int) -> NDArray[np.bool_]:
+    def inside(self, name_id: int, row_count: int) -> NDArray[np.bool_]:
         """Which rows are in a scope of this name, at any depth."""
-        found = np.append(self.name_id == name_id, False)
-        for depth in range(1, int(self.depth.max(initial=0)) + 1):
-            level = np.flatnonzero(self.depth == depth)
-            found[level] |= found[self.parent[level]]
-        return found[self.top]
-
-    def paths(self, strings: Strings) -> NDArray[np.object_]:
-        """For each row, the names of its scopes from the outside in, joined by slashes."""
-        path_of = np.zeros(len(self.parent) + 1, np.int32)
-        paths = [""]
-        for depth in range(int(self.depth.max(initial=-1)) + 1):
-            level = np.flatnonzero(self.depth == depth)
-            outer, names = path_of[self.parent[level]], self.name_id[level]
-            groups, firsts = group(outer, names)
-            path_of[level] = groups + len(paths)
-            pairs = zip(outer[firsts].tolist(), names[firsts].tolist(), strict=True)
-            paths += [f"{paths[o]}/{strings[n]}" if o else strings[n] for o, n in pairs]
-        return texts(paths)[path_of[self.top]]
+        named = self.name_id == name_id
+        slices = Slices(self.slices.first[named], self.slices.stop[named])
+        found = np.zeros(row_count, bool)
+        found[self.order] = slices.covered(len(self.order))
+        return found
 
 
 def can_attribute(tables: Tables) -> bool:
@@ -95,95 +100,196 @@ def _calls(tables: Tables, rows: Rows) -> Rows:
     return tables.with_context("api_calls")
 
 
-def _look_up(calls: Rows, values: NDArray[np.int32], rows: Rows) -> NDArray[np.int32]:
-    """For each row, the value of the first call with its correlation id: the outermost."""
-    keys = column(calls, "correlation_id", np.uint64)
-    if (keys[1:] < keys[:-1]).any():
-        order = np.argsort(keys, kind="stable")
-        keys, values = keys[order], values[order]
-    return _groups.find(keys, values, column(rows, "correlation_id", np.uint64))
-
-
 def launch_calls(tables: Tables, rows: Rows) -> NDArray[np.int32]:
     """For each row, the index of its call in `tables.with_context("api_calls")`, or -1."""
-    calls = _calls(tables, rows)
-    return _look_up(calls, np.arange(len(calls), dtype=np.int32), rows)
+    return _find_calls(_calls(tables, rows), rows)
+
+
+def _find_calls(calls: Rows, rows: Rows) -> NDArray[np.int32]:
+    """Of the calls that share a correlation id, this finds the first, which is the outermost."""
+    keys = column(calls, "correlation_id", np.uint64)
+    indices = np.arange(len(calls), dtype=np.int32)
+    if (keys[1:] < keys[:-1]).any():
+        indices = np.argsort(keys, kind="stable").astype(np.int32)
+        keys = keys[indices]
+    return _groups.find(keys, indices, column(rows, "correlation_id", np.uint64))
 
 
 def host_spans(tables: Tables) -> Rows:
-    """When each range was open on a thread: a suspended task's scope only while the task ran."""
+    """When each range was open on a thread: a suspended task's scope only while the task ran.
+
+    They are in start order, and of two that begin together, the outer one comes first.
+    """
     ranges = tables.with_context("ranges")
     ranges = where(ranges, column(ranges, "source") != schema.SOURCE_TASK)
     own = np.zeros(len(ranges), schema.dtype("task_runs"))
     for name in own.dtype.names or ():
         own[name] = column(ranges, "id" if name == "range_id" else name)
-    return in_time_order(join("task_runs", [own, tables.with_context("task_runs")]))
+    spans = in_time_order(join("task_runs", [own, tables.with_context("task_runs")]))
+    same_start = np.flatnonzero(spans["start"][1:] == spans["start"][:-1])
+    is_tied = np.zeros(len(spans), bool)
+    is_tied[same_start] = is_tied[same_start + 1] = True
+    tied = spans[is_tied]
+    spans[is_tied] = tied[np.lexsort((tied["range_id"], -tied["end"], tied["start"]))]
+    return spans
 
 
-def stacks_at(tables: Tables, times: Column, threads: Column) -> Stacks:
-    """The scopes that were open on these threads at these times, which must be in order."""
+def moments_at(tables: Tables, times: Column, threads: Column) -> Moments:
+    """These times, which must be in order, on these threads, each with its host."""
+    workers = list(tables.info.worker_threads)
+    on_worker = np.flatnonzero(np.isin(threads, np.array(workers, np.uint64)))
+    if not len(on_worker):
+        return Moments(times, threads, threads)
+    hosts = threads.copy()
+    hosts[on_worker] = _hosts_by_ranges(tables, times[on_worker], threads[on_worker])
+    return Moments(times, threads, hosts)
+
+
+def _hosts_by_ranges(tables: Tables, times: Column, threads: Column) -> Column:
+    """The thread that entered a range most recently."""
     spans = host_spans(tables)
-    top, (parent, span, depth, repeated) = _stacks.sweep(
-        spans, tables.info.worker_threads, times, threads
-    )
-    return Stacks(top, parent, depth, spans["range_id"][span], spans["name_id"][span], repeated > 0)
+    spans = spans[
+        ~np.isin(spans["thread_id"], np.array(list(tables.info.worker_threads), np.uint64))
+    ]
+    owners = spans["thread_id"].copy()
+    spans["thread_id"] = 0
+    found = _stacks.innermost(spans, times, np.zeros(len(times), np.uint64))
+    hosts = threads.copy()
+    hosts[found >= 0] = owners[found[found >= 0]]
+    return hosts
 
 
-def launch_stacks(tables: Tables, rows: Rows) -> Stacks:
-    """The scopes around the call that launched each row."""
+def _launches(tables: Tables, rows: Rows) -> tuple[Column, Moments]:
+    """The indices of the rows whose launch is known, in launch order, and their launches."""
     calls = _calls(tables, rows)
-    if 8 * len(rows) < len(calls):  # For a few rows, the other calls' stacks are not worth making.
-        used = np.unique(launch_calls(tables, rows))
-        calls = take(calls, used[used >= 0].astype(np.intp))
-    stacks = stacks_at(
-        tables, column(calls, "start", np.int64), column(calls, "thread_id", np.uint64)
+    launches = _find_calls(calls, rows)
+    order = _groups.order_by(launches, len(calls))
+    launches = launches[order]
+    times = column(calls, "start", np.int64)[launches]
+    return order, moments_at(tables, times, column(calls, "thread_id", np.uint64)[launches])
+
+
+def members_at(tables: Tables, moments: Moments, apart: Sequence[Column] = ()) -> Membership:
+    """Which of these moments are in which ranges. No slice mixes values of the columns `apart`."""
+    spans = host_spans(tables)
+    sections, firsts = group(moments.threads, moments.hosts, *apart)
+    order, (span, first, stop) = _stacks.slices(
+        spans, moments.times, sections, moments.threads[firsts], moments.hosts[firsts]
     )
-    return replace(stacks, top=_look_up(calls, stacks.top, rows))
+    return Membership(order, Slices(first, stop), spans["range_id"][span], spans["name_id"][span])
+
+
+def scope_members(tables: Tables, rows: Rows, apart: Sequence[str] = ()) -> Membership:
+    """Which of these rows were launched in which ranges. `apart` names columns of the rows."""
+    known, moments = _launches(tables, rows)
+    members = members_at(tables, moments, [rows[name][known] for name in apart])
+    return replace(members, order=known[members.order])
+
+
+def paths_at(tables: Tables, moments: Moments) -> NDArray[np.object_]:
+    """For each moment, the names of its scopes from the outside in, joined by slashes."""
+    spans, (times, threads, hosts) = host_spans(tables), moments
+    inner, inner_paths = _stacks.paths(spans, tables.strings, times, threads)
+    found = texts(inner_paths)[inner]
+    borrowing = np.flatnonzero(hosts != threads)
+    outer, outer_paths = _stacks.paths(spans, tables.strings, times[borrowing], hosts[borrowing])
+    pairs, firsts = group(outer, inner[borrowing])
+    whole = (
+        f"{outer_paths[o]}/{inner_paths[i]}" if o and i else outer_paths[o] or inner_paths[i]
+        for o, i in zip(outer[firsts].tolist(), inner[borrowing[firsts]].tolist(), strict=True)
+    )
+    found[borrowing] = texts(whole)[pairs]
+    return found
 
 
 def scope_paths(tables: Tables, rows: Rows) -> NDArray[np.object_]:
     """For each row, the scopes that launched it, as in `"step/forward"`, or `""`."""
-    return launch_stacks(tables, rows).paths(tables.strings)
+    known, moments = _launches(tables, rows)
+    paths = np.full(len(rows), "", object)
+    paths[known] = paths_at(tables, moments)
+    return paths
 
 
 def innermost_names(tables: Tables, rows: Rows) -> NDArray[np.uint32]:
     """For each row, the string id of the innermost scope that launched it, or 0."""
-    stacks = launch_stacks(tables, rows)
-    return np.append(stacks.name_id, np.uint32(0))[stacks.top]
+    known, (times, threads, hosts) = _launches(tables, rows)
+    spans = host_spans(tables)
+    found = _stacks.innermost(spans, times, threads)
+    borrowing = (found < 0) & (hosts != threads)
+    found[borrowing] = _stacks.innermost(spans, times[borrowing], hosts[borrowing])
+    names = np.zeros(len(rows), np.uint32)
+    names[known[found >= 0]] = spans["name_id"][found[found >= 0]]
+    return names
 
 
-def scope_members(tables: Tables, rows: Rows) -> tuple[Column, Column]:
-    """Pairs of a row's index and the string id of a scope that launched it, at any depth."""
-    stacks = launch_stacks(tables, rows)
-    members, frames = stacks.members()
-    return members, stacks.name_id[frames]
+def range_totals(tables: Tables, rows: Rows) -> Rows:
+    """Each range's `name_id`, and the `count` and `total_ns` of the rows that it launched.
+
+    They are by name and then by age. A row counts only for the outermost range of each name.
+    """
+    members = scope_members(tables, rows).once_by_name()
+    durations = (rows["end"] - rows["start"])[members.order]
+    ranges, firsts = group(members.range_id, members.name_id)
+    totals = rows_of(
+        name_id=members.name_id[firsts],
+        count=sums(ranges, members.slices.lengths, len(firsts)),
+        total_ns=sums(ranges, members.slices.sums(durations), len(firsts)),
+    )
+    return take(totals, np.lexsort((members.range_id[firsts], totals["name_id"])))
 
 
-def scope_spans(tables: Tables) -> Rows:
-    """When the work of each range ran on each stream. Empty if that cannot be told."""
+def scope_spans(tables: Tables, by: Sequence[str] = ("device_id", "stream_id")) -> Rows:
+    """When the work of each range ran on each stream, or device. Empty if that cannot be told."""
     if not can_attribute(tables):
         tables = Tables()
     work = gpu_work(tables).rows
-    stacks = launch_stacks(tables, work)
-    lanes, lane_rows = group(work["device_id"], work["stream_id"])
+    members = scope_members(tables, work, by)
+    slices = members.slices
+    start = slices.extremes(work["start"][members.order], np.minimum)
+    end = slices.extremes(work["end"][members.order], np.maximum)
+    # A slice is as deep as the number of slices that begin before it and have not stopped.
+    depth = np.empty(len(start), np.int32)
+    depth[np.argsort(slices.first, kind="stable")] = np.arange(len(start))
+    depth -= np.searchsorted(np.sort(slices.stop), slices.first, "right")
 
-    # Reduce the work to its innermost frames first: there are far fewer of those to carry outwards.
-    groups, firsts = group(lanes, stacks.top)
-    start, end = extents(groups, work["start"], work["end"], len(firsts))
-    levels = [(firsts[:0], firsts[:0]), *replace(stacks, top=stacks.top[firsts]).outwards()]
-    parts, frames = map(np.concatenate, zip(*levels, strict=True))
-    lanes = lanes[firsts][parts]
-
-    groups, firsts = group(lanes, stacks.range_id[frames], stacks.name_id[frames])
-    start, end = extents(groups, start[parts], end[parts], len(firsts))
-    frames, lane_rows = frames[firsts], lane_rows[lanes[firsts]]
+    places = {name: work[name][members.order[slices.first]] for name in by}
+    groups, firsts = group(*places.values(), members.range_id, members.name_id)
+    start, end = extents(groups, start, end, len(firsts))
     spans = rows_of(
         start=start,
         end=end,
-        range_id=stacks.range_id[frames],
-        name_id=stacks.name_id[frames],
-        device_id=work["device_id"][lane_rows],
-        stream_id=work["stream_id"][lane_rows],
-        depth=stacks.depth[frames],
+        range_id=members.range_id[firsts],
+        name_id=members.name_id[firsts],
+        **{name: values[firsts] for name, values in places.items()},
+        depth=depth[firsts],
     )
     return take(spans, np.lexsort((spans["depth"], start)))
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """A `Membership` as pairs of a row and a range. Only `live.slow` still reads this form."""
+
+    top: Column
+    """For each row, the piece between two edges of slices that it is in, or -1."""
+    parent: Column
+    slices: Slices
+    range_id: Column
+    name_id: Column
+
+    def members(self) -> tuple[Column, Column]:
+        """Pairs of an index into `top`, which must be ascending, and a slice around that piece."""
+        first, stop = (np.searchsorted(self.top, edges) for edges in self.slices)
+        slices = np.repeat(np.arange(len(first)), stop - first)
+        return np.arange(len(slices)) + (stop - np.cumsum(stop - first))[slices], slices
+
+
+def launch_stacks(tables: Tables, rows: Rows) -> Stacks:
+    """The scopes around the call that launched each row."""
+    members = scope_members(tables, rows).once_by_name()
+    edges = np.unique(np.concatenate(members.slices))
+    top = np.full(len(rows), -1)
+    top[members.order] = np.searchsorted(edges, np.arange(len(members.order)), "right") - 1
+    by_age = np.argsort(members.range_id, kind="stable")
+    slices = Slices(*(np.searchsorted(edges, own[by_age]) for own in members.slices))
+    return Stacks(top, edges, slices, members.range_id[by_age], members.name_id[by_age])

@@ -9,7 +9,7 @@ import numpy as np
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import unknown_name
-from cuda_monitor.analysis.attribution import launch_stacks
+from cuda_monitor.analysis.attribution import range_totals
 from cuda_monitor.analysis.columns import Column, column, group, largest_first, rows_of, sums, texts
 from cuda_monitor.analysis.work import executions
 from cuda_monitor.tables import Rows, StringsBuilder, Tables
@@ -89,14 +89,9 @@ def _launches(tables: Tables, names: StringsBuilder) -> _Samples:
 
 def _scope_visits(tables: Tables, names: StringsBuilder) -> _Samples:
     """The kernel time of each range."""
-    rows = executions(tables, (), "A diff").rows
-    stacks = launch_stacks(tables, rows)
-    members, frames = stacks.members()
-    visits, firsts = group(stacks.range_id[frames], stacks.name_id[frames])
-    time = sums(visits, (rows["end"] - rows["start"])[members], len(firsts))
-    frames = frames[firsts]
-    launches = np.bincount(visits, minlength=len(firsts))
-    return _Samples(names.add_all(tables.strings)[stacks.name_id[frames]], time, (launches,))
+    visits = range_totals(tables, executions(tables, (), "A diff").rows)
+    name_id = names.add_all(tables.strings)[visits["name_id"]]
+    return _Samples(name_id, visits["total_ns"], (visits["count"],))
 
 
 _SAMPLERS = {"name": _launches, "scope": _scope_visits}

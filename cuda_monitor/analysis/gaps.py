@@ -7,7 +7,7 @@ from numbers import Integral
 import numpy as np
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.analysis.attribution import can_attribute, launch_calls, stacks_at
+from cuda_monitor.analysis.attribution import can_attribute, launch_calls, moments_at, paths_at
 from cuda_monitor.analysis.columns import Column, column, has, rows_of, sums, texts
 from cuda_monitor.analysis.work import gpu_work
 from cuda_monitor.tables import Rows, Tables
@@ -60,8 +60,8 @@ def _explain(tables: Tables, gaps: Rows, launches: Column) -> None:
     threads = column(calls, "thread_id", np.uint64)[launches[known]]
     middles = gaps["start"][known] + gaps["duration_ns"][known] // 2
     order = np.argsort(middles)
-    gaps["scope"][known[order]] = stacks_at(tables, middles[order], threads[order]).paths(
-        tables.strings
+    gaps["scope"][known[order]] = paths_at(
+        tables, moments_at(tables, middles[order], threads[order])
     )
     if not has(calls, "end", "name_id"):
         return

@@ -111,15 +111,15 @@ def _keep_scope(tables: Tables, keep: _Masks, scope: str) -> None:
         raise unknown_name("scope", scope, known)
     for table, rows in tables.arrays.items():
         if table in ("ranges", "task_runs"):
-            stacks = attribution.stacks_at(tables, rows["start"], rows["thread_id"])
+            moments = attribution.moments_at(tables, rows["start"], rows["thread_id"])
+            inside = attribution.members_at(tables, moments).inside(known[scope], len(rows))
             # A range that begins together with the scope but outlasts it is around it.
             own = spans[spans["name_id"] == known[scope]]
             latest = np.searchsorted(own["start"], rows["start"], side="right")
             reach = np.append(0, np.maximum.accumulate(own["end"]))[latest]
-            inside = stacks.inside(known[scope]) & (rows["end"] <= reach)
-            keep[table] &= inside | (rows["name_id"] == known[scope])
+            keep[table] &= (inside & (rows["end"] <= reach)) | (rows["name_id"] == known[scope])
         elif has(rows, "correlation_id") or table in schema.GPU_TABLES:
-            keep[table] &= attribution.launch_stacks(tables, rows).inside(known[scope])
+            keep[table] &= attribution.scope_members(tables, rows).inside(known[scope], len(rows))
 
 
 def _launch_ids(tables: Tables, keep: _Masks, *, kept: bool) -> NDArray[np.uint64]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cuda_monitor._support import unknown_name
 from cuda_monitor.analysis import _groups
-from cuda_monitor.analysis.attribution import launch_calls, launch_stacks
+from cuda_monitor.analysis.attribution import launch_calls, scope_members
 from cuda_monitor.analysis.columns import (
     Column,
     column,
@@ -69,18 +69,12 @@ def launch_latency(tables: Tables) -> Rows:
 _STREAM = ("device_id", "stream_id")
 
 
-def _describe(
-    start: Column,
-    end: Column,
-    keys: Column,
-    group_count: int,
-    forest: tuple[Column, Column] | None = None,
-) -> dict[str, Column]:
-    """The statistics of each group. Keys are groups, or nodes of a forest of (parent, group)."""
-    parents, groups = forest or (np.full(group_count, -1, np.int32), np.arange(group_count))
-    count, total, least, most, median, p99 = _groups.describe(
-        start, end, keys, parents, groups.astype(np.int32), group_count
-    )
+def _describe(start: Column, end: Column, groups: Column, group_count: int) -> dict[str, Column]:
+    return _as_columns(_groups.describe(start, end, groups, group_count))
+
+
+def _as_columns(statistics: Sequence[Column]) -> dict[str, Column]:
+    count, total, least, most, median, p99 = statistics
     return {
         "count": count,
         "total_ns": total,
@@ -108,11 +102,10 @@ def _by_name(tables: Tables) -> Rows:
 
 def _by_scope(tables: Tables) -> Rows:
     rows, strings = executions(tables, (), "A summary by scope")
-    stacks = launch_stacks(tables, rows)
-    groups = np.arange(len(strings))[stacks.name_id]
-    forest = stacks.parent, np.where(stacks.repeated, -1, groups)
-    stats = _describe(rows["start"], rows["end"], stacks.top, len(strings), forest)
-    return _ranked(name=texts(strings), **stats)
+    members = scope_members(tables, rows).once_by_name()
+    durations = (rows["end"] - rows["start"])[members.order]
+    names, statistics = members.slices.describe(durations, members.name_id)
+    return _ranked(name=strings.take(names), **_as_columns(statistics))
 
 
 def _by_lane(columns: Sequence[str], tables: Tables) -> Rows:

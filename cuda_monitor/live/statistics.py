@@ -11,7 +11,7 @@ import numpy as np
 
 from cuda_monitor._support import unknown_name
 from cuda_monitor.analysis import counters
-from cuda_monitor.analysis.attribution import can_attribute, scope_members
+from cuda_monitor.analysis.attribution import can_attribute, range_totals
 from cuda_monitor.analysis.columns import Column, column, has, labels, largest_first, rows_of, texts
 from cuda_monitor.analysis.work import executions, timed
 from cuda_monitor.live.busy import BusyTime
@@ -67,7 +67,7 @@ class Statistics:
                 kernels, names = executions(batch, (), "Statistics")
             durations = kernels["end"] - kernels["start"]
             self._add_kernels(kernels, names, durations)
-            self._add_scopes(batch, kernels, durations)
+            self._add_scopes(batch, kernels)
             self._add_devices(batch, kernels, durations)
             for series in counters.series(batch):
                 self._readings[series.device_id, series.name] = float(series.values.mean())
@@ -105,13 +105,13 @@ class Statistics:
         )
         self._kernels.current.add(rows[ids], durations)
 
-    def _add_scopes(self, batch: Tables, kernels: Rows, durations: Column) -> None:
+    def _add_scopes(self, batch: Tables, kernels: Rows) -> None:
         size = len(batch.strings)
         launched, kernel_ns = np.zeros(size, np.int64), np.zeros(size, np.int64)
         if len(kernels) and len(batch.with_context("ranges")) and can_attribute(batch):
-            members, scopes = scope_members(batch, kernels)
-            launched = np.bincount(scopes, minlength=size)
-            np.add.at(kernel_ns, scopes, durations[members])
+            totals = range_totals(batch, kernels)
+            np.add.at(launched, totals["name_id"], totals["count"])
+            np.add.at(kernel_ns, totals["name_id"], totals["total_ns"])
         ranges = timed(batch, "ranges")
         ids, lengths = column(ranges, "name_id", np.intp), ranges["end"] - ranges["start"]
         weights = np.bincount(ids, lengths + 1, size) + launched + kernel_ns

@@ -26,9 +26,11 @@ def test_paths_and_members_follow_the_rule(trace):
     tables, strings = trace._tables, trace._tables.strings
     innermost = strings.take(attribution.innermost_names(tables, trace.kernels))
     assert innermost.tolist() == [names[-1] if names else "" for names in expected]
-    rows, ids = attribution.scope_members(tables, trace.kernels)
+    members = attribution.scope_members(tables, trace.kernels).once_by_name()
+    slices = zip(*members.slices, strings.take(members.name_id), strict=True)
+    found = [(row, name) for first, stop, name in slices for row in members.order[first:stop]]
     pairs = [(row, name) for row, names in enumerate(expected) for name in sorted(set(names))]
-    assert sorted(zip(rows, strings.take(ids), strict=True)) == pairs
+    assert sorted(found) == pairs
 
 
 @holds_for(traces())
