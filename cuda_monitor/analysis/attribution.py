@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.analysis import _groups, _stacks
+from cuda_monitor.analysis import _groups, _stacks, workers
 from cuda_monitor.analysis.columns import (
     Column,
     column,
@@ -27,7 +27,7 @@ from cuda_monitor.analysis.columns import (
     where,
 )
 from cuda_monitor.analysis.slices import Slices
-from cuda_monitor.analysis.work import gpu_work
+from cuda_monitor.analysis.work import find_calls, gpu_work
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join, take
 
@@ -102,17 +102,7 @@ def _calls(tables: Tables, rows: Rows) -> Rows:
 
 def launch_calls(tables: Tables, rows: Rows) -> NDArray[np.int32]:
     """For each row, the index of its call in `tables.with_context("api_calls")`, or -1."""
-    return _find_calls(_calls(tables, rows), rows)
-
-
-def _find_calls(calls: Rows, rows: Rows) -> NDArray[np.int32]:
-    """Of the calls that share a correlation id, this finds the first, which is the outermost."""
-    keys = column(calls, "correlation_id", np.uint64)
-    indices = np.arange(len(calls), dtype=np.int32)
-    if (keys[1:] < keys[:-1]).any():
-        indices = np.argsort(keys, kind="stable").astype(np.int32)
-        keys = keys[indices]
-    return _groups.find(keys, indices, column(rows, "correlation_id", np.uint64))
+    return find_calls(_calls(tables, rows), rows)
 
 
 def host_spans(tables: Tables) -> Rows:
@@ -136,24 +126,30 @@ def host_spans(tables: Tables) -> Rows:
 
 def moments_at(tables: Tables, times: Column, threads: Column) -> Moments:
     """These times, which must be in order, on these threads, each with its host."""
-    workers = list(tables.info.worker_threads)
-    on_worker = np.flatnonzero(np.isin(threads, np.array(workers, np.uint64)))
+    on_worker = np.flatnonzero(workers.is_worker(tables, threads))
     if not len(on_worker):
         return Moments(times, threads, threads)
+    found = workers.hosts_at(tables, times[on_worker], threads[on_worker])
+    if len(unknown := np.flatnonzero(found == workers.UNKNOWN)):
+        rows = on_worker[unknown]
+        found[unknown] = _hosts_by_ranges(tables, times[rows], threads[rows])
     hosts = threads.copy()
-    hosts[on_worker] = _hosts_by_ranges(tables, times[on_worker], threads[on_worker])
+    hosts[on_worker] = found
     return Moments(times, threads, hosts)
 
 
 def _hosts_by_ranges(tables: Tables, times: Column, threads: Column) -> Column:
-    """The thread that entered a range most recently."""
+    """For workers that do all the launching, as a framework's executor may.
+
+    The host is the main thread if that is in a range, and else the last thread to enter one.
+    """
     spans = host_spans(tables)
-    spans = spans[
-        ~np.isin(spans["thread_id"], np.array(list(tables.info.worker_threads), np.uint64))
-    ]
+    spans = spans[~workers.is_worker(tables, spans["thread_id"])]
     owners = spans["thread_id"].copy()
-    spans["thread_id"] = 0
-    found = _stacks.innermost(spans, times, np.zeros(len(times), np.uint64))
+    main = np.full(len(times), tables.info.pid or 0, np.uint64)
+    found = _stacks.innermost(spans, times, main)
+    spans["thread_id"] = tables.info.pid or 0  # As if one thread had entered them all.
+    found = np.where(found >= 0, found, _stacks.innermost(spans, times, main))
     hosts = threads.copy()
     hosts[found >= 0] = owners[found[found >= 0]]
     return hosts
@@ -162,7 +158,7 @@ def _hosts_by_ranges(tables: Tables, times: Column, threads: Column) -> Column:
 def _launches(tables: Tables, rows: Rows) -> tuple[Column, Moments]:
     """The indices of the rows whose launch is known, in launch order, and their launches."""
     calls = _calls(tables, rows)
-    launches = _find_calls(calls, rows)
+    launches = find_calls(calls, rows)
     order = _groups.order_by(launches, len(calls))
     launches = launches[order]
     times = column(calls, "start", np.int64)[launches]

@@ -66,6 +66,15 @@ def group(*columns: Column) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     return groups, firsts
 
 
+def split(*columns: Column) -> list[Column]:
+    """For each distinct combination of values, the indices of its rows, ascending."""
+    if len(columns[0]) and all((values == values[0]).all() for values in columns):
+        return [np.arange(len(columns[0]))]
+    groups, firsts = group(*columns)
+    order = _groups.order_by(groups, len(firsts))
+    return np.split(order, np.cumsum(np.bincount(groups))[:-1]) if len(firsts) else []
+
+
 def sums(groups: Column, values: Column, count: int) -> NDArray[np.int64]:
     """The exact sum of the values in each group."""
     result = np.zeros(count, np.int64)

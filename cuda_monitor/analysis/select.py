@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import unknown_name
-from cuda_monitor.analysis import attribution
+from cuda_monitor.analysis import attribution, workers
 from cuda_monitor.analysis.columns import column, has, where
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join
@@ -151,6 +151,7 @@ def _context(tables: Tables, keep: _Masks) -> dict[str, Rows]:
     if "api_calls" in keep:
         times = np.append(times, column(tables["api_calls"], "start", np.int64)[keep["api_calls"]])
     if len(times):
+        context |= workers.keep_hosts(tables)
         for table, rows in left_out.items():
             context[table] = where(
                 rows, (rows["start"] <= times.max()) & (rows["end"] > times.min())

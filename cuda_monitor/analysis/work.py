@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cuda_monitor.analysis import _groups
 from cuda_monitor.analysis.columns import Column, column, group, has, labels
 from cuda_monitor.tables import Rows, Strings, Tables, schema
 from cuda_monitor.tables.container import in_time_order
@@ -80,6 +81,16 @@ def executions(tables: Tables, columns: Sequence[str], purpose: str) -> Work:
     if len(tables["graph_trace"]):
         return gpu_work(tables, ("kernels", "graph_trace"))
     return Work(kernels, tables.strings)
+
+
+def find_calls(calls: Rows, rows: Rows) -> NDArray[np.int32]:
+    """For each row, the index of the first call with its correlation id (the outermost), or -1."""
+    keys = column(calls, "correlation_id", np.uint64)
+    indices = np.arange(len(calls), dtype=np.int32)
+    if (keys[1:] < keys[:-1]).any():
+        indices = np.argsort(keys, kind="stable").astype(np.int32)
+        keys = keys[indices]
+    return _groups.find(keys, indices, column(rows, "correlation_id", np.uint64))
 
 
 def name_groups(kind: str, rows: Rows) -> tuple[Column, list[str]]:

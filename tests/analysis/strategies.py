@@ -3,6 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cuda_monitor.analysis import attribution
 from tests.synthetic import Builder
 
 WORKER = 3
@@ -52,6 +53,8 @@ def ranges_around(trace, row):
 
     found = stack(call.thread_id)
     if call.thread_id == WORKER:
-        hosts = filter(None, map(stack, range(1, WORKER)))
-        found = max(hosts, key=lambda host: (host[-1].start, host[-1].id), default=[]) + found
+        # Who the host is has tests of its own.
+        moment = attribution.moments_at(trace._tables, call.start[None], call.thread_id[None])
+        if moment.hosts[0] != WORKER:
+            found = stack(moment.hosts[0]) + found
     return found
