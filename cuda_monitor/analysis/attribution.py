@@ -108,10 +108,14 @@ def launch_calls(tables: Tables, rows: Rows) -> NDArray[np.int32]:
 def host_spans(tables: Tables) -> Rows:
     """When each range was open on a thread: a suspended task's scope only while the task ran.
 
-    They are in start order, and of two that begin together, the outer one comes first.
+    NVTX start/end ranges hold nothing, and are left out. The spans are in start order, and of two
+    that begin together, the outer one comes first.
     """
     ranges = tables.with_context("ranges")
-    ranges = where(ranges, column(ranges, "source") != schema.SOURCE_TASK)
+    source = column(ranges, "source")
+    ranges = where(
+        ranges, (source != schema.SOURCE_TASK) & (source != schema.SOURCE_NVTX_START_END)
+    )
     own = np.zeros(len(ranges), schema.dtype("task_runs"))
     for name in own.dtype.names or ():
         own[name] = column(ranges, "id" if name == "range_id" else name)
@@ -122,6 +126,12 @@ def host_spans(tables: Tables) -> Rows:
     tied = spans[is_tied]
     spans[is_tied] = tied[np.lexsort((tied["range_id"], -tied["end"], tied["start"]))]
     return spans
+
+
+def start_end_ranges(tables: Tables) -> Rows:
+    """The NVTX ranges that were begun with nvtxRangeStart, and not pushed."""
+    ranges = tables.with_context("ranges")
+    return where(ranges, column(ranges, "source") == schema.SOURCE_NVTX_START_END)
 
 
 def moments_at(tables: Tables, times: Column, threads: Column) -> Moments:

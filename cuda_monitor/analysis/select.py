@@ -105,6 +105,12 @@ def _keep_scope(tables: Tables, keep: _Masks, scope: str) -> None:
         raise UsageError(f"scope must be the name of one scope, not {scope!r}.")
     spans = attribution.host_spans(tables)
     known = {tables.strings[name_id]: name_id for name_id in np.unique(spans["name_id"]).tolist()}
+    start_end_names = column(attribution.start_end_ranges(tables), "name_id")
+    if scope not in known and scope in tables.strings.take(start_end_names):
+        raise UsageError(
+            f"{scope!r} is an NVTX start/end range, which holds no work. Select its time with start"
+            " and end, or mark the code with cm.scope or an NVTX push and pop."
+        )
     if not known:
         raise UsageError(f"There is no scope {scope!r}: this trace has no scopes.")
     if scope not in known:

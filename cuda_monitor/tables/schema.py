@@ -30,8 +30,11 @@ HOST_TABLES = ("api_calls", "ranges", "task_runs")
 GPU_TABLES = ("kernels", "memcpys", "memsets", "graph_trace")
 """The tables whose rows keep a device busy."""
 
-SOURCE_SCOPE, SOURCE_NVTX, SOURCE_TASK = range(3)
-"""Values of `ranges.source`. A task's scope was suspended: `task_runs` says when it ran."""
+SOURCE_SCOPE, SOURCE_NVTX, SOURCE_TASK, SOURCE_NVTX_START_END = range(4)
+"""Values of `ranges.source`. A task's scope was suspended: `task_runs` says when it ran.
+
+An NVTX start/end range can end on any thread and in any order, so nothing is inside it.
+"""
 
 _TIME = Column("<i8", "time")
 _STRING = Column("<u4", "string")
@@ -55,7 +58,8 @@ _OWN_TABLES = {
         "dram_throughput": Column("<f4"),
     },
 }
-_LABELS = {**_catalog.LABELS, "RangeSource": dict(enumerate(("scope", "nvtx", "task")))}
+_SOURCES = ("scope", "nvtx", "task", "nvtx_start_end")
+_LABELS = {**_catalog.LABELS, "RangeSource": dict(enumerate(_SOURCES))}
 
 _GPU_WORK = "start end device_id stream_id correlation_id graph_id graph_node_id"
 _USUAL_COLUMNS = {

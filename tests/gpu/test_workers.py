@@ -13,7 +13,7 @@ import cuda_monitor as cm
 from tests.gpu.checks import check_all, in_thread, repeating
 
 pytestmark = pytest.mark.gpu(once=True)
-STEPS = 40
+STEPS = 80
 
 
 def trainer(torch):
