@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
     from matplotlib.axes import Axes
 
+    from cuda_monitor.analysis.select import KnownIds
+
     _Path: TypeAlias = str | os.PathLike[str]
 
 Records: TypeAlias = np.recarray[Any, np.dtype[Any]]
@@ -34,10 +36,12 @@ class Trace:
     Unix epoch, and a column that ends in `_id` and stands for text is read with `names`.
     """
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: Tables, *, is_part: bool = False) -> None:
         if not isinstance(tables, Tables):
             raise UsageError("Get a trace from a Monitor, or from a file with cuda_monitor.load().")
         self._tables = tables
+        self._is_part = is_part  # Of a longer run, in which other streams may have been busy.
+        self._known_ids: KnownIds | None = None  # A selection has those of the whole.
 
     def __getitem__(self, kind: str) -> Records:
         """The records of one kind, such as `"overhead"`: empty, with its dtype, if it has none."""
@@ -185,9 +189,10 @@ class Trace:
         `start` and `end` bound when a record began. `scope` is the whole name of a scope. `name`
         is a part of a kernel's name, or a compiled pattern to search it with.
         """
-        from cuda_monitor.analysis.select import select
+        from cuda_monitor.analysis.select import known_ids, select
 
-        return Trace(
+        known = self._known_ids or known_ids(self._tables, is_part=self._is_part)
+        part = Trace(
             select(
                 self._tables,
                 start=start,
@@ -196,8 +201,11 @@ class Trace:
                 device=device,
                 stream=stream,
                 name=name,
+                known=known,
             )
         )
+        part._known_ids = known
+        return part
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """A timeline by stream, with scopes, on new matplotlib axes or the given ones."""
@@ -250,7 +258,8 @@ def load(
     """Read a saved trace or a torch.profiler file, or only some kinds or a time range of it."""
     from cuda_monitor import formats
 
-    return Trace(formats.load(path, kinds=kinds, start=start, end=end))
+    is_part = any(limit is not None for limit in (kinds, start, end))
+    return Trace(formats.load(path, kinds=kinds, start=start, end=end), is_part=is_part)
 
 
 def concat(traces: Iterable[Trace]) -> Trace:

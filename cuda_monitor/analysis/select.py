@@ -5,19 +5,46 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor._errors import UsageError
+from cuda_monitor._errors import UnknownNameError, UsageError
 from cuda_monitor._support import unknown_name
 from cuda_monitor.analysis import attribution, workers
-from cuda_monitor.analysis.columns import column, has, where
+from cuda_monitor.analysis.columns import column, group, has, where
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join
 
 _Masks = dict[str, NDArray[np.bool_]]
 _YEAR_2001 = 10**18
+_NO_ID = 0xFFFFFFFF
+"""What CUPTI writes for the device or stream of a record that has none."""
+_MOST_LISTED = 40
+
+
+class KnownIds(NamedTuple):
+    """The devices and streams that can be selected. An empty set allows any."""
+
+    devices: frozenset[int] = frozenset()
+    streams: frozenset[int] = frozenset()
+
+
+def known_ids(tables: Tables, *, is_part: bool = False) -> KnownIds:
+    """A part of a run, such as a batch, cannot tell a wrong stream from one that was quiet.
+
+    Neither can a trace with no GPU work. The devices are listed whether they did anything or not.
+    """
+
+    def recorded(name: str) -> frozenset[int]:
+        columns = [rows[name] for rows in tables.arrays.values() if has(rows, name)]
+        return frozenset(n for ids in columns for n in ids[group(ids)[1]].tolist()) - {_NO_ID}
+
+    listed = frozenset(device.id for device in tables.info.devices)
+    if is_part or not any(len(tables[table]) for table in _work_tables(tables)):
+        return KnownIds(listed | recorded("device_id")) if listed else KnownIds()
+    return KnownIds(listed | recorded("device_id"), recorded("stream_id"))
 
 
 def select(
@@ -29,11 +56,15 @@ def select(
     device: int | None = None,
     stream: int | None = None,
     name: str | re.Pattern[str] | None = None,
+    known: KnownIds | None = None,
 ) -> Tables:
     """The rows that meet every condition. Their GPU work keeps the scopes that it had."""
     for argument, value in {"start": start, "end": end, "device": device, "stream": stream}.items():
         if value is not None and not isinstance(value, Integral):
             raise UsageError(f"{argument} must be an integer, not {value!r}.")
+    if known is not None:
+        _require_known("device", device, known.devices)
+        _require_known("stream", stream, known.streams)
     keep = {table: np.ones(len(rows), bool) for table, rows in tables.arrays.items()}
     if device is not None:
         _keep_equal(tables, keep, "device_id", device)
@@ -54,6 +85,13 @@ def select(
         )
     arrays = {table: where(rows, keep[table]) for table, rows in tables.arrays.items()}
     return replace(tables, arrays=arrays, info=info, context=_context(tables, keep))
+
+
+def _require_known(what: str, value: int | None, known: frozenset[int]) -> None:
+    if value is not None and known and value not in known:
+        listed = ", ".join(map(str, sorted(known)[:_MOST_LISTED]))
+        rest = f" and {len(known) - _MOST_LISTED:,} more" if len(known) > _MOST_LISTED else ""
+        raise UnknownNameError(f"Unknown {what} {value}. Choose from: {listed}{rest}.")
 
 
 def _work_tables(tables: Tables) -> list[str]:

@@ -3,6 +3,7 @@ import re
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor.tables import Device
 from tests.analysis.strategies import holds_for, ranges_around, small, times, traces
 from tests.synthetic import T0, Builder
 
@@ -22,10 +23,13 @@ def assert_selects(trace, keeps, **conditions):
 @holds_for(traces(), times, small)
 def test_selected_kernels_keep_their_scopes(trace, time, number):
     assert_selects(trace, lambda k: k.start >= T0 + time, start=T0 + time)
-    assert_selects(trace, lambda k: k.device_id == number, device=number)
-    assert_selects(
-        trace, lambda k: k.stream_id == number and trace.names(k) == "x", stream=number, name="x"
-    )
+    if number in trace.kernels.device_id:
+        assert_selects(trace, lambda k: k.device_id == number, device=number)
+    if number in trace.kernels.stream_id:
+        conditions = {"stream": number, "name": "x"}
+        assert_selects(
+            trace, lambda k: (k.stream_id, trace.names(k)) == (number, "x"), **conditions
+        )
     assert_selects(trace, lambda k: len(trace.names(k)) == 1, name=re.compile("^.$"))
     if "a" in trace.names(trace.ranges):
         assert_selects(trace, lambda k: "a" in map(trace.names, ranges_around(trace, k)), scope="a")
@@ -72,9 +76,37 @@ def test_a_name_drops_other_work_with_its_launches(trace):
         ({"start": 1.5}, "must be an integer"),
         ({"end": 1000}, "since the Unix epoch"),
         ({"start": T0 + 2, "end": T0 + 1}, "before start"),
+        ({"stream": 0}, r"Unknown stream 0\. Choose from: 7\.$"),
+        ({"device": 1}, r"Unknown device 1\. Choose from: 0\.$"),
         ({"name": 3}, "text or a compiled pattern"),
     ],
 )
 def test_mistakes_are_named(trace, conditions, message):
     with pytest.raises(cm.Error, match=message):
         trace.select(**conditions)
+
+
+def test_a_selection_knows_the_streams_of_the_whole():
+    b = Builder()
+    for stream in range(100):
+        b.kernel("k", stream, stream + 1, stream_id=stream)
+    early = b.trace().select(end=T0 + 1)
+    assert len(early.select(stream=99).kernels) == 0
+    with pytest.raises(cm.Error, match=r"Unknown stream 100\. Choose from: 0, 1, .* and 60 more"):
+        early.select(stream=100)
+
+
+def test_a_device_or_stream_that_may_be_merely_quiet_is_no_mistake(tmp_path):
+    b = Builder(devices=(Device(0), Device(1)))
+    b.scope("step", 0, 10)
+    without_work = b.trace()
+    b.kernel("k", 0, 1, stream_id=7)
+    b.kernel("k", 5, 6, stream_id=8)
+    b.trace().save(tmp_path / "trace")
+    batch = cm.Trace(b.tables(), is_part=True)
+
+    assert len(b.trace().select(device=1).kernels) == 0
+    for part in (without_work, batch, cm.load(tmp_path / "trace", end=T0 + 3)):
+        assert len(part.select(stream=9).kernels) == 0
+        with pytest.raises(cm.Error, match=r"Unknown device 2\. Choose from: 0, 1\."):
+            part.select(device=2)
