@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ from cuda_monitor.analysis.counters import Series, series
 from cuda_monitor.analysis.names import short_name
 from cuda_monitor.analysis.units import counted
 from cuda_monitor.analysis.work import COMMUNICATION, COMPUTE, COPY
-from cuda_monitor.display.lanes import SCOPE, Lane, Layout, layout
+from cuda_monitor.display.lanes import SCOPE, LaneLayout, Room, TimelineLane, layout
 from cuda_monitor.tables import Tables
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _SHADES = {
 }
 _LEGEND = {COMPUTE: "compute", COPY: "copy, memset", COMMUNICATION: "communication"}
 _UNITS = ((10**9, "s"), (10**6, "ms"), (10**3, "µs"), (1, "ns"))
+_ROOM = Room(lanes=80, streams=32, threads=4, levels=4, has_calls=False)
 _BINS = 1500
 _HALF_HEIGHT = 0.42
 _FONT_POINTS = 8
@@ -36,7 +38,7 @@ _WIDTH_INCHES, _LANE_INCHES, _PANEL_INCHES, _MARGIN_INCHES = 11, 0.32, 1.1, 0.95
 def plot(tables: Tables, ax: Axes | None = None) -> Axes:
     """Draw the timeline. A figure of its own also gets a panel for each unit of counter."""
     import_optional("matplotlib", "matplotlib", "Plotting")
-    laid_out = layout(tables)
+    laid_out = layout(tables, _ROOM)
     panels: dict[str, list[Series]] = {}
     if ax is None:
         for line in series(tables) if laid_out.lanes else ():
@@ -49,33 +51,33 @@ def plot(tables: Tables, ax: Axes | None = None) -> Axes:
         axes[0].set_axis_off()
         return axes[0]
 
-    timeline = _Timeline(axes[0], laid_out)
+    painter = _BarPainter(axes[0], laid_out)
     for panel, (unit, lines) in zip(axes[1:], panels.items(), strict=True):
         for line in lines:
             label = f"GPU {line.device_id} {line.name}"
-            panel.step(timeline.to_x(line.times), line.values, where="post", lw=1, label=label)
+            panel.step(painter.to_x(line.times), line.values, where="post", lw=1, label=label)
         panel.set_ylabel(unit)
         panel.legend(fontsize=_FONT_POINTS, loc="upper right", ncols=len(lines))
-    hidden = laid_out.hidden_streams
-    note = f" ({counted(hidden, 'quieter stream')} not shown)" if hidden else ""
-    axes[-1].set_xlabel(f"time ({timeline.unit}){note}")
+    hidden = laid_out.hidden
+    note = f" ({counted(hidden, 'more lane')} not shown)" if hidden else ""
+    axes[-1].set_xlabel(f"time ({painter.unit}){note}")
     return axes[0]
 
 
 def _new_axes(lanes: int, panels: int) -> list[Axes]:
     from matplotlib import pyplot
 
-    heights = [_LANE_INCHES * max(lanes, 1), *[_PANEL_INCHES] * panels]
+    heights = [_LANE_INCHES * max(lanes, 1), *(_PANEL_INCHES for _ in range(panels))]
     figure = pyplot.figure(figsize=(_WIDTH_INCHES, sum(heights) + _MARGIN_INCHES), layout="tight")
     return list(
         figure.subplots(1 + panels, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     )
 
 
-class _Timeline:
+class _BarPainter:
     """The bars on one pair of axes."""
 
-    def __init__(self, ax: Axes, laid_out: Layout) -> None:
+    def __init__(self, ax: Axes, laid_out: LaneLayout) -> None:
         from matplotlib.colors import to_rgba_array
 
         self._ax, self._lanes, self._strings = ax, laid_out.lanes, laid_out.strings
@@ -102,7 +104,8 @@ class _Timeline:
         from matplotlib.patches import Patch
 
         ax = self._ax
-        labels = [lane.label for lane in self._lanes]
+        pairs = pairwise(["", *(lane.label for lane in self._lanes)])
+        labels = ["" if label == above else label for above, label in pairs]
         ax.set_yticks(range(len(labels)), labels, parse_math=False, usetex=False)
         ax.set_ylim(len(labels) - 0.5, -0.5)
         ax.tick_params(axis="y", length=0)
@@ -123,7 +126,7 @@ class _Timeline:
         for y, lane in enumerate(self._lanes):
             self._draw_lane(y, lane, left, right)
 
-    def _draw_lane(self, y: int, lane: Lane, left: float, right: float) -> None:
+    def _draw_lane(self, y: int, lane: TimelineLane, left: float, right: float) -> None:
         start, end = self.to_x(lane.start), self.to_x(lane.end)
         visible = (end >= left) & (start <= right)
         start, end = np.maximum(start, left), np.minimum(end, right)
@@ -142,7 +145,7 @@ class _Timeline:
         self._add_bars(y, left + used * step, left + (used + 1) * step, colors)
 
         bars = np.flatnonzero(visible & wide)
-        if len(bars) > 2 * _BINS:  # So many can only be on top of each other.
+        if len(bars) > 2 * _BINS:  # Each fills a bin, so most are hidden by others.
             bars = bars[:: len(bars) // _BINS]
         self._add_bars(
             y, start[bars], end[bars], self._colors[lane.activity[bars], lane.name_id[bars]]

@@ -143,10 +143,10 @@ def test_the_plot_has_a_lane_for_scopes_and_for_each_stream():
     b.memcpy(20 * US, 90 * US, stream_id=3)
     b.add("counters", start=0, end=US, sm_activity=0.5)
     ax = b.trace().plot()
-    lanes = ["host: main", "", "GPU 0 scopes", "", "GPU 0 stream 3", "GPU 0 stream 7"]
+    lanes = ["GPU 0 stream 3", "GPU 0 stream 7", "GPU 0 scopes", "", "main scopes", ""]
     assert [label.get_text() for label in ax.get_yticklabels()] == lanes
     places = {(label.get_text(), label.get_position()) for label in ax.texts}
-    assert {("forward", (10, 1)), ("forward", (35, 3)), ("gemm", (35, 5))} <= places
+    assert {("forward", (10, 5)), ("forward", (35, 3)), ("gemm", (35, 1))} <= places
     assert [panel.get_xlabel() for panel in ax.figure.axes] == ["", "time (µs)"]
 
 
