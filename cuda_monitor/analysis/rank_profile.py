@@ -24,7 +24,7 @@ _SAMPLED_AT = (np.arange(1, 33) * (5**0.5 - 1) / 2) % 1
 GAP_EDGES = 1000 * 2 ** (np.arange(100) / 4)
 
 
-class Track(NamedTuple):
+class KernelLaunches(NamedTuple):
     """The launches of one kernel: how many, how long, and when a fixed sample of them began."""
 
     launches: int
@@ -49,7 +49,7 @@ class Profile:
     """The span that the work would take at its middle pace, free of start-up and shutdown."""
     gaps: Column
     """How many idle gaps were at least as long as each of `GAP_EDGES`."""
-    tracks: Mapping[str, Track]
+    tracks: Mapping[str, KernelLaunches]
 
     @property
     def label(self) -> str:
@@ -79,12 +79,12 @@ def profile(tables: Tables, name: str) -> Profile:
 
     names = np.ascontiguousarray(rows["name_id"])
     totals = sums(names, end - start, len(strings))
-    tracks: dict[str, Track] = {}
+    tracks: dict[str, KernelLaunches] = {}
     for name_id in np.argsort(-totals, kind="stable")[:_TRACKED_KERNELS].tolist():
         if totals[name_id]:
             starts = start[names == name_id]
             sample = starts[(_SAMPLED_AT * len(starts)).astype(np.intp)]
-            track = Track(len(starts), int(totals[name_id]), sample)
+            track = KernelLaunches(len(starts), int(totals[name_id]), sample)
             tracks.setdefault(strings[name_id][:_LONGEST_NAME], track)
     return Profile(
         name=name,

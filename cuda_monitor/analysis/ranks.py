@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuda_monitor.analysis.columns import Column, largest_first, rows_of, texts
-from cuda_monitor.analysis.rank_profile import GAP_EDGES, JOINED_LATE, Profile, Track
+from cuda_monitor.analysis.rank_profile import GAP_EDGES, JOINED_LATE, Profile, KernelLaunches
 from cuda_monitor.tables import Rows
 
 _NOTICEABLE = 0.05
@@ -192,7 +192,7 @@ def _rank_rows(everyone: list[Profile], verdicts: Mapping[Profile, str]) -> Rows
 
 def _kernel_rows(everyone: list[Profile]) -> Rows:
     """The kernels that each rank tracks, summed over the ranks that track them."""
-    found: dict[str, list[Track]] = {}
+    found: dict[str, list[KernelLaunches]] = {}
     for member in everyone:
         for name, track in member.tracks.items():
             found.setdefault(name, []).append(track)

@@ -14,13 +14,13 @@ from typing import Any
 
 from cuda_monitor._native.scopes import Scope
 
-_stack: ContextVar[tuple[_Entry, ...]] = ContextVar("cuda_monitor scopes", default=())
+_stack: ContextVar[tuple[_TaskScope, ...]] = ContextVar("cuda_monitor scopes", default=())
 
 
-class _Entry:
+class _TaskScope:
     """One entry into a scope. Child tasks inherit it, and can outlive it."""
 
-    def __init__(self, scope: Scope, turns: _Turns) -> None:
+    def __init__(self, scope: Scope, turns: _CallSoonWrapper) -> None:
         self.scope = scope
         self.turns = turns
         self.is_open = True
@@ -30,7 +30,7 @@ class _Entry:
         self.turns.leave()
 
 
-class _Turns:
+class _CallSoonWrapper:
     """Stands in for one loop's `call_soon`."""
 
     def __init__(self, loop: Any) -> None:
@@ -38,7 +38,7 @@ class _Turns:
         self._call_soon = loop.call_soon
         self._had_own = "call_soon" in vars(loop)
         self._open = 0
-        self._running: tuple[_Entry, ...] = ()
+        self._running: tuple[_TaskScope, ...] = ()
         self._in_marked_turn = False
         self._end_is_due = False
         loop.call_soon = self
@@ -50,8 +50,8 @@ class _Turns:
             return self._call_soon(self._take_turn, callback, *args, context=context)
         return self._call_soon(callback, *args, context=context)
 
-    def enter(self, scope: Scope) -> _Entry:
-        entry = _Entry(scope, self)
+    def enter(self, scope: Scope) -> _TaskScope:
+        entry = _TaskScope(scope, self)
         self._open += 1
         _stack.set((*(outer for outer in _stack.get() if outer.is_open), entry))
         self._switch_to(_stack.get())
@@ -85,7 +85,7 @@ class _Turns:
         self._end_is_due = False
         self._switch_to(())
 
-    def _switch_to(self, stack: tuple[_Entry, ...]) -> None:
+    def _switch_to(self, stack: tuple[_TaskScope, ...]) -> None:
         stack = tuple(entry for entry in stack if entry.is_open and entry.turns is self)
         for entry in reversed(self._running):
             if entry.is_open and entry not in stack:
@@ -100,4 +100,6 @@ def enter(scope: Scope, loop: Any) -> Callable[[], None] | None:
     if sys.modules["asyncio"].current_task(loop) is None or not hasattr(loop, "__dict__"):
         return None
     turns = loop.call_soon
-    return (turns if isinstance(turns, _Turns) else _Turns(loop)).enter(scope).exit
+    return (
+        (turns if isinstance(turns, _CallSoonWrapper) else _CallSoonWrapper(loop)).enter(scope).exit
+    )
