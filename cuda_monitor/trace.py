@@ -47,7 +47,7 @@ class Trace:
         """The records of one kind, such as `"overhead"`: empty, with its dtype, if it has none."""
         return self._tables[kind].view(np.recarray)
 
-    __iter__ = None  # Or Python would iterate by calling __getitem__ with 0, 1, ...
+    __iter__ = None  # Without this, Python would iterate by calling __getitem__ with 0, 1, ...
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -95,7 +95,16 @@ class Trace:
         return self._tables.info
 
     def names(self, rows: Rows | np.void, column: str = "name_id") -> Any:
-        """The text of a string column: an array with one `str` a row, or one `str` for one row."""
+        """The text of a string column: an array with one `str` a row, or one `str` for one row.
+
+        Args:
+            rows: Rows of this trace, or one row.
+            column: The column that holds the text's id.
+
+        Example:
+            trace.names(trace.kernels[:3])
+            trace.names(trace.ranges, "metadata_id")
+        """
         present = getattr(getattr(rows, "dtype", None), "names", None) or ()
         known = {name for kind in schema.NAMES for name in schema.string_columns(kind, present)}
         if column not in known:
@@ -106,70 +115,124 @@ class Trace:
         return self._tables.strings.take(np.asarray(rows[column]))
 
     def scopes(self, rows: Rows) -> NDArray[np.object_]:
-        """The scopes that launched each of these GPU rows, as in `"step/forward"`, or `""`."""
+        """The scopes that launched each of these rows, as in `"step/forward"`, or `""`.
+
+        Args:
+            rows: Kernels, copies, memsets or API calls of this trace.
+
+        Example:
+            in_backward = trace.kernels[trace.scopes(trace.kernels) == "step/backward"]
+        """
         from cuda_monitor.analysis.attribution import scope_paths
 
         return scope_paths(self._tables, rows)
 
     def summary(self, by: str = "name") -> Table:
-        """Kernel time, largest first.
+        """The count, total and percentiles of kernel time, largest total first.
 
-        `by` is `"name"`, `"scope"`, `"stream"`, `"device"`, `"graph"` or `"graph_node"`.
+        Args:
+            by: `"name"`, `"scope"`, `"stream"`, `"device"`, `"graph"` or `"graph_node"`.
+
+        Example:
+            top = trace.summary(by="scope")
+            print(top.name[0], top.total_ns[0])
         """
         from cuda_monitor.analysis.summary import summary
 
         return summary(self._tables, by).view(Table)
 
     def copy_summary(self) -> Table:
-        """Copies by direction and kind of memory, with their bandwidth."""
+        """Copies by direction and kind of memory, with their bandwidth.
+
+        Example:
+            print(trace.copy_summary().bytes_per_s)
+        """
         from cuda_monitor.analysis.summary import copy_summary
 
         return copy_summary(self._tables).view(Table)
 
     def api_summary(self) -> Table:
-        """Host time in each CUDA call, largest first."""
+        """Host time in each CUDA call, largest first.
+
+        Example:
+            print(trace.api_summary()[:5])
+        """
         from cuda_monitor.analysis.summary import api_summary
 
         return api_summary(self._tables).view(Table)
 
     def memory_summary(self) -> Table:
-        """Allocations and peak live bytes, by device and kind of memory."""
+        """Allocations and peak live bytes, by device and kind of memory.
+
+        Example:
+            print(trace.memory_summary().peak_bytes)  # Needs the "memory" kind.
+        """
         from cuda_monitor.analysis.memory import memory_summary
 
         return memory_summary(self._tables).view(Table)
 
     def memory_timeline(self) -> Table:
-        """The live bytes after each allocation and release."""
+        """The live bytes after each allocation and release.
+
+        Example:
+            timeline = trace.memory_timeline()
+            pyplot.step(timeline.timestamp, timeline.live_bytes)
+        """
         from cuda_monitor.analysis.memory import memory_timeline
 
         return memory_timeline(self._tables).view(Table)
 
     def counters_by_scope(self) -> Table:
-        """Hardware counters, averaged over the GPU work of each scope."""
+        """Hardware counters, averaged over the GPU work of each scope.
+
+        Example:
+            print(trace.counters_by_scope().sm_activity)  # Needs the "counters" kind.
+        """
         from cuda_monitor.analysis.counters import counters_by_scope
 
         return counters_by_scope(self._tables).view(Table)
 
     def utilization(self) -> Table:
-        """A row a device: busy and idle time; compute, copies, communication and their overlap."""
+        """A row a device: busy and idle time; compute, copies, communication and their overlap.
+
+        Example:
+            print(trace.utilization().busy_fraction)
+        """
         from cuda_monitor.analysis.utilization import utilization
 
         return utilization(self._tables).view(Table)
 
     def idle_gaps(self, count: int = 10) -> Table:
-        """The longest times in which a device did nothing, and what the host did meanwhile."""
+        """The longest times in which a device did nothing, and what the host did meanwhile.
+
+        Args:
+            count: How many gaps to list.
+
+        Example:
+            gap = trace.idle_gaps(count=1)[0]
+            print(gap.duration_ns, gap.host, gap.scope)
+        """
         from cuda_monitor.analysis.gaps import idle_gaps
 
         return idle_gaps(self._tables, count).view(Table)
 
     def launch_latency(self) -> Table:
-        """The time from the start of a launch call to the start of its kernel, by stream."""
+        """The time from the start of a launch call to the start of its kernel, by stream.
+
+        Example:
+            print(trace.launch_latency().p50_ns)
+        """
         from cuda_monitor.analysis.summary import launch_latency
 
         return launch_latency(self._tables).view(Table)
 
     def advice(self) -> Table:
-        """What wastes GPU time, most first, each with its evidence and a fix."""
+        """What wastes GPU time, most first, each with its evidence and a fix.
+
+        Example:
+            for finding in trace.advice():
+                print(finding.evidence, finding.fix)
+        """
         from cuda_monitor.analysis.advice import advice
 
         return advice(self._tables).view(Table)
@@ -184,10 +247,22 @@ class Trace:
         stream: int | None = None,
         name: str | re.Pattern[str] | None = None,
     ) -> Trace:
-        """The part of the trace that meets every condition given.
+        """The part of the trace that meets every condition given. Its work keeps its scopes.
 
-        `start` and `end` bound when a record began. `scope` is the whole name of a scope. `name`
-        is a part of a kernel's name, or a compiled pattern to search it with.
+        Args:
+            start: Keep records that began at or after this time, in nanoseconds since the epoch.
+            end: Keep records that began before this time.
+            scope: Keep what was launched or called inside scopes of exactly this name.
+            device: Keep the work of the device with this `device_id`.
+            stream: Keep the work of the stream with this `stream_id`.
+            name: Keep kernels whose name contains this text, or matches this compiled pattern.
+
+        Raises:
+            UsageError: The trace has no such scope, device or stream. In a batch, where a stream
+                may only have been quiet, any stream is allowed.
+
+        Example:
+            print(trace.select(scope="backward", name="gemm").summary())
         """
         from cuda_monitor.analysis.select import known_ids, select
 
@@ -208,31 +283,69 @@ class Trace:
         return part
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """A timeline by stream, with scopes, on new matplotlib axes or the given ones."""
+        """Draw a timeline of streams and scopes, and return its matplotlib axes.
+
+        Args:
+            ax: Where to draw. By default, a new figure, with panels for any counters.
+
+        Example:
+            trace.plot().figure.savefig("timeline.png")
+        """
         from cuda_monitor.display.plot import plot
 
         return plot(self._tables, ax)
 
     def to_pandas(self, kind: str = "kernels") -> Any:
-        """One kind as a `pandas.DataFrame`, with names and enums as categories."""
+        """One kind as a `pandas.DataFrame`, with names and enums as categories.
+
+        Args:
+            kind: One of `kinds`, such as `"memcpys"`.
+
+        Example:
+            trace.to_pandas("kernels")["name"].value_counts()
+        """
         from cuda_monitor.formats.frames import to_pandas
 
         return to_pandas(self._tables, kind)
 
     def to_arrow(self, kind: str = "kernels") -> Any:
-        """One kind as a `pyarrow.Table`, with names and enums as dictionaries."""
+        """One kind as a `pyarrow.Table`, with names and enums as dictionaries.
+
+        Args:
+            kind: One of `kinds`, such as `"memcpys"`.
+
+        Example:
+            trace.to_arrow("kernels").select(["name", "start", "end"])
+        """
         from cuda_monitor.formats.frames import to_arrow
 
         return to_arrow(self._tables, kind)
 
     def save(self, path: _Path, *, overwrite: bool = False) -> None:
-        """Write the whole trace, for `load` and for any reader of Parquet."""
+        """Write the whole trace, for `load` and for any reader of Parquet.
+
+        Args:
+            path: A folder to make, or a file that ends in `.zip`.
+            overwrite: Whether to replace a trace that is there.
+
+        Example:
+            trace.save("run")
+        """
         from cuda_monitor.formats import save
 
         save(self._tables, path, overwrite=overwrite)
 
     def export(self, path: _Path, *, kind: str = "kernels", overwrite: bool = False) -> None:
-        """Write the format that the suffix names. `kind` picks the table of a `.csv`."""
+        """Write the trace for another tool, in the format that the suffix names.
+
+        Args:
+            path: A file that ends in `.pftrace`, `.json`, `.json.gz`, `.csv`, `.html` or `.zip`.
+            kind: The table that a `.csv` holds.
+            overwrite: Whether to replace a file that is there.
+
+        Example:
+            trace.export("run.pftrace")
+        """
         from cuda_monitor.formats import export
 
         export(self._tables, path, kind=kind, overwrite=overwrite)
@@ -255,7 +368,17 @@ def load(
     start: int | None = None,
     end: int | None = None,
 ) -> Trace:
-    """Read a saved trace or a torch.profiler file, or only some kinds or a time range of it."""
+    """Read a saved trace or a torch.profiler file. Needs no GPU.
+
+    Args:
+        path: The trace's folder or file.
+        kinds: Read only these kinds.
+        start: Read only records that began at or after this time, in nanoseconds since the epoch.
+        end: Read only records that began before this time.
+
+    Example:
+        print(cm.load("run", kinds=["kernels"]).summary())
+    """
     from cuda_monitor import formats
 
     is_part = any(limit is not None for limit in (kinds, start, end))
@@ -263,7 +386,14 @@ def load(
 
 
 def concat(traces: Iterable[Trace]) -> Trace:
-    """One trace from several of the same process, such as the results of `Monitor.drain`."""
+    """One trace from several of the same process.
+
+    Args:
+        traces: Batches from `Monitor.drain`, or selections.
+
+    Example:
+        whole = cm.concat([monitor.drain(), monitor.stop()])
+    """
     if not isinstance(traces, Iterable):
         raise UsageError("concat() takes a list of traces: concat([first, second]).")
     parts = [_unwrap(trace, "concat") for trace in traces]
@@ -276,9 +406,17 @@ def concat(traces: Iterable[Trace]) -> Trace:
 
 
 def diff(before: Trace, after: Trace, *, by: str = "name", threshold: float = 0.05) -> Table:
-    """The kernels (or, `by="scope"`, the scopes) that changed, largest change in time first.
+    """What changed by more than both the noise and `threshold`, largest change in time first.
 
-    A change counts when it is beyond both the noise and `threshold`, a fraction.
+    Args:
+        before: The baseline.
+        after: The trace to judge, of the same number of steps.
+        by: `"name"` compares each kernel's mean time, and `"scope"` one pass through each scope.
+        threshold: The smallest change that counts, as a fraction.
+
+    Example:
+        changes = cm.diff(cm.load("before"), cm.load("after"))
+        print(changes[changes.change == "slower"])
     """
     from cuda_monitor.analysis.diff import diff
 

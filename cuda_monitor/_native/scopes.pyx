@@ -80,7 +80,7 @@ cdef class Scope:
     cdef int64_t resumed  # -1 while its task is suspended.
     cdef object task_exit
     cdef object task  # Its asyncio task, if nothing was recording when it was entered.
-    cdef list copies  # For entries made while it is open: by recursion, threads or tasks.
+    cdef list copies  # A scope for each further entry while it is open, as in a recursion.
 
     def __dealloc__(self):
         if self.is_open:
@@ -150,7 +150,7 @@ cdef class Scope:
             self.resumed = now()
 
     cdef join_task(self):
-        """Recording begins. Only the running task's turns can be followed from here on."""
+        """Recording begins. Follow the turns of its task if that is running, else suspend it."""
         task, self.task = self.task, None
         loop = running_loop()
         if loop is not None and modules["asyncio"].current_task(loop) is task:
@@ -222,7 +222,7 @@ def scope(name, /, **metadata):
     if type(name) is not str:
         if callable(name):
             return decorate(getattr(name, "__qualname__", repr(name)), metadata, name)
-        name = "".join(str(name))  # A plain str, also from a subclass.
+        name = str.__str__(str(name))  # The outer call turns a subclass of str into a plain one.
     return new_scope(name, metadata)
 
 

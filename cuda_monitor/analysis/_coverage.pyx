@@ -19,7 +19,7 @@ cdef inline void _add(Coverage *device, int64_t start, int64_t end, int activity
     while mix < 8:
         device.covered[mix] += max(end - max(start, device.until[mix]), 0)
         device.until[mix] = max(device.until[mix], end)
-        mix = (mix + 1) | activity
+        mix = (mix + 1) | activity  # The next larger set that includes this activity.
 
 
 def cover(

@@ -74,7 +74,7 @@ def describe(
                 raise IndexError("A row refers to a name that the trace does not have.")
             exact[0, groups[row]] += 1
 
-    # Four bytes hold any duration under 4.2 s, and fresh memory is much of the cost.
+    # Getting fresh memory is much of the cost, so first try four bytes, which hold up to 4.2 s.
     if not _measure[uint32_t](np.empty(size, np.uint32), start, end, groups, exact, quantiles):
         _measure[int64_t](np.empty(size, np.int64), start, end, groups, exact, quantiles)
     return (*np.asarray(exact), *np.asarray(quantiles))

@@ -83,7 +83,8 @@ def _integrals(samples: Rows, values: Column, spans: Rows) -> Column:
     origin = samples["start"][0]  # A float64 cannot hold nanoseconds since the epoch.
     edges = np.stack([samples["start"], samples["end"]], axis=1).ravel() - origin
     after = np.cumsum(values.astype(float) * (samples["end"] - samples["start"]))
-    at_edges = np.append(0, np.repeat(after, 2)[:-1])
+    # The integral at a sample's start is the one after the sample before it.
+    at_edges = np.stack([np.append(0, after[:-1]), after], axis=1).ravel()
     first, last = (np.interp(spans[edge] - origin, edges, at_edges) for edge in ("start", "end"))
     result: Column = last - first
     return result

@@ -58,7 +58,7 @@ def diff(before: Tables, after: Tables, by: str = "name", threshold: float = 0.0
     retimed = np.abs(shift) > np.maximum(noise, threshold * old.mean)
     recounted = np.abs(new.samples - old.samples) > threshold * old.samples
     delta = new.total - old.total
-    # Where time and count moved in opposite ways, the one that decided the total is named.
+    # If the mean and the count moved in opposite ways, name the one that the total followed.
     changes = {
         "appeared": (old.samples == 0) & (new.samples > 0),
         "vanished": (old.samples > 0) & (new.samples == 0),

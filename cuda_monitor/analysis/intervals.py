@@ -24,7 +24,8 @@ class Intervals:
         start, reach = start[order], np.maximum.accumulate(end[order])
         opens = np.ones(len(start), bool)
         opens[1:] = start[1:] > reach[:-1]
-        return cls(start[opens], reach[np.roll(opens, -1)])
+        closes = np.roll(opens, -1)  # The row before one that opens an interval, and the last row.
+        return cls(start[opens], reach[closes])
 
     @classmethod
     def of(cls, *tables: Rows) -> Intervals:

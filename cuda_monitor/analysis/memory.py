@@ -73,7 +73,7 @@ def memory_summary(tables: Tables) -> Rows:
         memory_kind=ledger.kinds,
         allocations=sums(accounts, ledger.allocates, count),
         releases=sums(accounts, ~ledger.allocates, count),
-        allocated_bytes=sums(accounts, ledger.changes * ledger.allocates, count),
+        allocated_bytes=sums(accounts, np.where(ledger.allocates, ledger.changes, 0), count),
         peak_bytes=peak,
         live_bytes=sums(accounts, ledger.changes, count),
     )

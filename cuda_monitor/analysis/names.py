@@ -43,9 +43,13 @@ def short_name(name: str, width: int = 60) -> str:
 
 
 def _without_parameters(name: str) -> str:
+    """The name up to the first parenthesis that follows a word, outside template arguments."""
     depth = 0
     for index, character in enumerate(name):
-        depth += (character == "<") - (character == ">")
-        if character == "(" and depth == 0 and name[index - 1 : index].strip():
+        if character == "<":
+            depth += 1
+        elif character == ">":
+            depth -= 1
+        elif character == "(" and depth == 0 and index and not name[index - 1].isspace():
             return name[:index]
     return name

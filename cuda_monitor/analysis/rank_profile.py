@@ -19,7 +19,8 @@ JOINED_LATE = "Recording began in mid-run."
 _KNOTS = 48
 _TRACKED_KERNELS = 12
 _LONGEST_NAME = 1000
-# Steps of the golden ratio, which cannot fall into rhythm with a training loop.
+# Which launches are sampled, as fractions. Multiples of the golden ratio are evenly spread, and
+# never keep hitting the same part of a training loop.
 _SAMPLED_AT = (np.arange(1, 33) * (5**0.5 - 1) / 2) % 1
 GAP_EDGES = 1000 * 2 ** (np.arange(100) / 4)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuda_monitor.analysis.columns import Column, largest_first, rows_of, texts
-from cuda_monitor.analysis.rank_profile import GAP_EDGES, JOINED_LATE, Profile, KernelLaunches
+from cuda_monitor.analysis.rank_profile import GAP_EDGES, JOINED_LATE, KernelLaunches, Profile
 from cuda_monitor.tables import Rows
 
 _NOTICEABLE = 0.05
@@ -77,7 +77,10 @@ def compare(profiles: Iterable[Profile]) -> Comparison:
 
 
 def _contemporaries(everyone: list[Profile]) -> tuple[list[Profile], int, int]:
-    """The ranks that worked through the time in which most did, and that time. None or several."""
+    """The ranks that worked at the same time, and when that began and ended.
+
+    If fewer than two did, there is nothing to compare, and the list is empty.
+    """
     working = [p for p in everyone if len(p.knots)]
     working = [p for p in working if p.rank is not None] or working
     if len(working) < 2:
@@ -108,8 +111,9 @@ def _judge(peers: list[Profile], start: int, end: int) -> tuple[str, list[Stragg
 def _stragglers(
     peers: list[Profile], compute: Column, waited_for: _Delays, noticeable: float, *, certain: bool
 ) -> list[Straggler]:
-    """Unless the delays are `certain` to be all there is, extra GPU work counts as one too."""
-    # The window's edges can cut a step from one rank and not another: the totals must agree.
+    """The ranks that delay the rest. Unless the delays are `certain`, extra GPU work is one."""
+    # The window's edges can cut a step from one rank and not from another. So work counts as
+    # extra only as far as the rank's whole trace has more work too.
     totals = np.array([p.spent[0, -1] for p in peers])
     extra = np.minimum(compute - _brisk(compute), totals - _brisk(totals))
     extra[extra < _MORE_WORK * _brisk(compute)] = 0
@@ -158,10 +162,11 @@ def _lateness(peers: list[Profile], matches: list[tuple[str, list[int]]]) -> _De
         edge = np.searchsorted(GAP_EDGES, shortest_wait, side="right") - 1
         waits = prompt.gaps[np.maximum(edge, 0)]
         steadily = (usual >= least) & (seldom >= -0.1 * usual) & (waits >= _FEWEST_WAITS)
-        # Launches that all come in a burst or two, as at start-up, are late only that often.
+        # A burst of launches, as at start-up, is one wait however many launches it has.
         pauses = np.diff(np.sort(starts[promptest]))
         steadily &= 1 + (pauses >= shortest_wait[:, None]).sum(axis=1) >= _FEWEST_WAITS
-        for index, lost in zip(members, (usual * waits * steadily).tolist(), strict=True):
+        losses = np.where(steadily, usual * waits, 0).tolist()
+        for index, lost in zip(members, losses, strict=True):
             if lost > delays.ns[index]:
                 delays.ns[index], delays.kernels[index] = lost, name
     return delays
@@ -176,7 +181,7 @@ def _most_excessive_kernel(slow: Profile, peers: list[Profile]) -> str:
 
 
 def _rank_rows(everyone: list[Profile], verdicts: Mapping[Profile, str]) -> Rows:
-    spent = np.array([p.spent[:, -1] if len(p.knots) else [0] * 3 for p in everyone], np.int64)
+    spent = np.array([p.spent[:, -1] if len(p.knots) else (0, 0, 0) for p in everyone], np.int64)
     compute, communication, busy = spent.reshape(-1, 3).T
     span = np.array([np.ptp(p.knots) if len(p.knots) else 0 for p in everyone], np.int64)
     return rows_of(

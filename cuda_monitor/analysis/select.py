@@ -18,7 +18,8 @@ from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join
 
 _Masks = dict[str, NDArray[np.bool_]]
-_YEAR_2001 = 10**18
+_YEAR_1973, _YEAR_2001 = 10**17, 10**18
+"""A bound before the first, for a trace after the second, was meant as a relative time."""
 _NO_ID = 0xFFFFFFFF
 """What CUPTI writes for the device or stream of a record that has none."""
 _MOST_LISTED = 40
@@ -125,7 +126,7 @@ def _keep_period(tables: Tables, keep: _Masks, start: int | None, end: int | Non
         time = schema.time_column(rows.dtype.names)
         if time is None or not len(rows) or table.startswith(schema.INCOMPLETE):
             continue
-        if any(bound is not None and bound < _YEAR_2001 // 10 for bound in (start, end)) and (
+        if any(bound is not None and bound < _YEAR_1973 for bound in (start, end)) and (
             rows[time][0] > _YEAR_2001
         ):
             raise UsageError(
@@ -157,7 +158,7 @@ def _keep_scope(tables: Tables, keep: _Masks, scope: str) -> None:
         if table in ("ranges", "task_runs"):
             moments = attribution.moments_at(tables, rows["start"], rows["thread_id"])
             inside = attribution.members_at(tables, moments).inside(known[scope], len(rows))
-            # A range that begins together with the scope but outlasts it is around it.
+            # A range that outlasts the scope is not inside it, even if it began there.
             own = spans[spans["name_id"] == known[scope]]
             latest = np.searchsorted(own["start"], rows["start"], side="right")
             reach = np.append(0, np.maximum.accumulate(own["end"]))[latest]

@@ -100,7 +100,8 @@ def _as_periods(times: Column, threads: Column, hosts: Column) -> Rows:
     begins = np.ones(len(times), bool)
     begins[1:] = (threads[1:] != threads[:-1]) | (hosts[1:] != hosts[:-1])
     rows = np.empty(begins.sum(), _HOSTS)
-    rows["start"], rows["end"] = times[begins], times[np.roll(begins, -1)]
+    ends = np.roll(begins, -1)  # The call before one that begins a period, and the last call.
+    rows["start"], rows["end"] = times[begins], times[ends]
     rows["thread_id"], rows["host_id"] = threads[begins], hosts[begins]
     return in_time_order(rows)
 

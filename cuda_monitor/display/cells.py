@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from datetime import UTC, datetime
 from typing import Any
@@ -40,7 +41,7 @@ def cell(column: str, value: Any) -> str:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | float):
         return printable(text_of(value))
-    if value != value:
+    if math.isnan(value):
         return _ABSENT
     if column.endswith("_ns"):
         return ("+" if column == "delta_ns" and value > 0 else "") + duration(value)

@@ -35,7 +35,8 @@ def table(rows: Rows, limit: int | None = 20) -> RenderableType:
     if captions.is_advice(rows):
         return _findings(rows)
     note = captions.footnote(rows, limit)
-    return Group(_Grid(rows[:limit]), *([Text(note, "dim")] if note else []))
+    grid = _Grid(rows[:limit])
+    return Group(grid, Text(note, "dim")) if note else grid
 
 
 def render(rows: Rows, limit: int | None = 20, width: int | None = None) -> str:
@@ -80,7 +81,7 @@ class _Grid:
                 for name in columns & widths.keys():
                     del widths[name]
         fitting = (w for w in range(_WIDEST_TEXT, _NARROWEST_TEXT - 1, -1) if excess(w) <= 0)
-        # If the columns go on below whatever the names get, cutting those short gains nothing.
+        # If even short names do not fit, the table is split anyway, so names get half a line.
         room = next(fitting, max(_NARROWEST_TEXT, options.max_width // 2))
         for name in widths.keys() & texts:
             cells[name], widths[name] = self._cells(name, room), min(widths[name], room)
@@ -92,7 +93,8 @@ class _Grid:
                 grid.add_column(title, justify="left" if name in texts else "right", width=width)
             for values in zip(*(cells[name] for name in block), strict=True):
                 grid.add_row(*(Text(value, no_wrap=True, overflow="ellipsis") for value in values))
-            yield Padding(grid, (min(number, 1), 0, 0, 0), expand=False)
+            blank_lines_above = 1 if number else 0
+            yield Padding(grid, (blank_lines_above, 0, 0, 0), expand=False)
 
     def _cells(self, name: str, text_width: int) -> list[str]:
         values = self._rows[name]

@@ -66,7 +66,7 @@ def _decorate(name: str, metadata: dict[str, object], function: Any) -> Any:
             return await function(*args, **kwargs)
 
     def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        """A scope for each step, since the caller's work goes on between them."""
+        """Enters the scope anew for each item, so that the caller's own work stays outside it."""
         generator = function(*args, **kwargs)
         if torch_compile.is_traced():
             return (yield from generator)
@@ -78,7 +78,8 @@ def _decorate(name: str, metadata: dict[str, object], function: Any) -> Any:
             except StopIteration as stop:
                 return stop.value
             try:
-                # Popped, so that nothing here keeps a batch alive during the next step.
+                # The item is popped from a list, so that no variable keeps it in memory while the
+                # generator makes the next one.
                 advance, value = generator.send, (yield item.pop())
             except BaseException as error:
                 advance, value = generator.throw, error

@@ -31,7 +31,7 @@ class _TaskScope:
 
 
 class _CallSoonWrapper:
-    """Stands in for one loop's `call_soon`."""
+    """Stands in for one loop's `call_soon`. A turn is one callback: a task's run to an `await`."""
 
     def __init__(self, loop: Any) -> None:
         self._loop = loop
@@ -56,7 +56,8 @@ class _CallSoonWrapper:
         _stack.set((*(outer for outer in _stack.get() if outer.is_open), entry))
         self._switch_to(_stack.get())
         if not self._in_marked_turn and not self._end_is_due:
-            # This turn was scheduled unwrapped, so have its end marked by the very next callback.
+            # This turn was scheduled before the scope opened, so `_take_turn` will not see it end.
+            # A callback at the front of the loop's queue runs right after it, and marks the end.
             self._end_is_due = True
             handle = self._call_soon(self._end_turn, context=Context())
             if ready := getattr(self._loop, "_ready", None):

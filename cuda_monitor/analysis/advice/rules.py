@@ -18,8 +18,8 @@ from cuda_monitor.tables.container import take
 _REPEATS = 3
 """How often something must happen to count as part of a loop."""
 
-# Queued kernels follow each other more closely than the first bound. A longer pause than the second
-# is other work on the host, which fewer launches would not remove.
+# The shortest and the longest gap that is blamed on launching. Kernels that were already queued
+# leave shorter gaps. A longer gap is other work on the host, which fewer launches would not remove.
 _LAUNCH_GAP_NS = 2_500, 250_000
 _UNQUEUED_NS = 50_000
 """Work that starts this soon after its launch call did not wait behind other work."""

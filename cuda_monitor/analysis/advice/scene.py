@@ -44,7 +44,7 @@ def scenes(tables: Tables) -> Iterator[Scene]:
     calls = tables.with_context("api_calls")
     if not (attribution.can_attribute(tables) and has(calls, "end", "name_id")):
         calls = np.empty(0, schema.dtype("api_calls"))
-    # Time counts from the first call, or the loading of the first kernel would be missed.
+    # The span begins at the first call, so that it includes the loading of the first kernel.
     host = [timed(tables, "api_calls")["start"][:1], timed(tables, "jit")["start"][:1]]
     start = int(np.concatenate([work["start"][:1], *host]).min())
     span = int(work["end"].max()) - start
@@ -97,7 +97,7 @@ class Scene:
         return take(self.calls, indices[indices >= 0])
 
     def _calls_matching(self, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
-        """Which calls have such a name. One more value, False, answers for the index -1."""
+        """Which calls have such a name, with False added at the end for the index -1 (no call)."""
         matches = np.array([pattern.search(text) is not None for text in self.tables.strings])
         return np.append(matches[self.calls["name_id"]], False)
 
@@ -140,7 +140,7 @@ class Scene:
 
     @cached_property
     def _waited_for(self) -> NDArray[np.bool_]:
-        """Which host copies were made by a blocking call, or by PyTorch's equal of one."""
+        """Which host copies were made by a blocking call, or followed at once by a stream sync."""
         blocking = self._calls_matching(_COPIES_AND_WAITS)[self._copy_launches]
         return blocking | (self._closing_syncs >= 0)
 

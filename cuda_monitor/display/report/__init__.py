@@ -57,16 +57,14 @@ def of_trace(tables: Tables) -> Report:
         with suppress(UsageError):  # The records that it needs were not selected.
             answers[name] = answer(tables)
     sections = {name: rows for name, rows in answers.items() if len(rows)}
-    # That GPU work calls for no advice is worth saying.
+    # If there was GPU work, an empty list of advice is shown too, as good news.
     if "devices" in sections and "advice" in answers:
         sections["advice"] = answers["advice"]
     empty = {name: rows for name, rows in answers.items() if name not in sections}
     info = tables.info
-    origin = [
-        *([] if info.rank is None else [f"rank {info.rank}"]),
-        *filter(None, [info.host]),
-        *dict.fromkeys(device.name for device in info.devices if device.name),
-    ]
+    rank = None if info.rank is None else f"rank {info.rank}"
+    models = dict.fromkeys(device.name for device in info.devices)
+    origin = ", ".join(part for part in (rank, info.host, *models) if part)
     facts = {
         "rank": info.rank,
         "host": info.host,
@@ -74,7 +72,9 @@ def of_trace(tables: Tables) -> Report:
         "finished": info.finished,
         "health": asdict(tables.health),
     }
-    lines = [overview.headline(tables), *([printable(", ".join(origin))] if origin else [])]
+    lines = [overview.headline(tables)]
+    if origin:
+        lines.append(printable(origin))
     return Report(lines, sections, facts, empty)
 
 
