@@ -1,5 +1,6 @@
 """`Watch` among ranges that stay open."""
 
+import gc
 import random
 import resource
 import time
@@ -14,6 +15,7 @@ KERNELS_A_STEP, STEP_SECONDS, STEPS = 50, 0.001, 2500
 
 def watch_steps(gpu, folder, each_step):
     """Launch 50,000 kernels a second. Returns each scope's kernels, and the peak of memory."""
+    gc.collect()  # An earlier watch's flight recorder must not count towards this one's peak.
     began = time.process_time() - time.thread_time()
     with cm.Watch(dump_dir=folder, slow_factor=1e6) as watch:
         first = time.monotonic()
