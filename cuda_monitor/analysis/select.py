@@ -5,19 +5,47 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor._errors import UsageError
+from cuda_monitor._errors import UnknownNameError, UsageError
 from cuda_monitor._support import unknown_name
-from cuda_monitor.analysis import attribution
-from cuda_monitor.analysis.columns import column, has, where
+from cuda_monitor.analysis import attribution, workers
+from cuda_monitor.analysis.columns import column, group, has, where
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join
 
 _Masks = dict[str, NDArray[np.bool_]]
-_YEAR_2001 = 10**18
+_YEAR_1973, _YEAR_2001 = 10**17, 10**18
+"""A bound before the first, for a trace after the second, was meant as a relative time."""
+_NO_ID = 0xFFFFFFFF
+"""What CUPTI writes for the device or stream of a record that has none."""
+_MOST_LISTED = 40
+
+
+class KnownIds(NamedTuple):
+    """The devices and streams that can be selected. An empty set allows any."""
+
+    devices: frozenset[int] = frozenset()
+    streams: frozenset[int] = frozenset()
+
+
+def known_ids(tables: Tables, *, is_part: bool = False) -> KnownIds:
+    """A part of a run, such as a batch, cannot tell a wrong stream from one that was quiet.
+
+    Neither can a trace with no GPU work. The devices are listed whether they did anything or not.
+    """
+
+    def recorded(name: str) -> frozenset[int]:
+        columns = [rows[name] for rows in tables.arrays.values() if has(rows, name)]
+        return frozenset(n for ids in columns for n in ids[group(ids)[1]].tolist()) - {_NO_ID}
+
+    listed = frozenset(device.id for device in tables.info.devices)
+    if is_part or not any(len(tables[table]) for table in _work_tables(tables)):
+        return KnownIds(listed | recorded("device_id")) if listed else KnownIds()
+    return KnownIds(listed | recorded("device_id"), recorded("stream_id"))
 
 
 def select(
@@ -29,11 +57,15 @@ def select(
     device: int | None = None,
     stream: int | None = None,
     name: str | re.Pattern[str] | None = None,
+    known: KnownIds | None = None,
 ) -> Tables:
     """The rows that meet every condition. Their GPU work keeps the scopes that it had."""
     for argument, value in {"start": start, "end": end, "device": device, "stream": stream}.items():
         if value is not None and not isinstance(value, Integral):
             raise UsageError(f"{argument} must be an integer, not {value!r}.")
+    if known is not None:
+        _require_known("device", device, known.devices)
+        _require_known("stream", stream, known.streams)
     keep = {table: np.ones(len(rows), bool) for table, rows in tables.arrays.items()}
     if device is not None:
         _keep_equal(tables, keep, "device_id", device)
@@ -54,6 +86,13 @@ def select(
         )
     arrays = {table: where(rows, keep[table]) for table, rows in tables.arrays.items()}
     return replace(tables, arrays=arrays, info=info, context=_context(tables, keep))
+
+
+def _require_known(what: str, value: int | None, known: frozenset[int]) -> None:
+    if value is not None and known and value not in known:
+        listed = ", ".join(map(str, sorted(known)[:_MOST_LISTED]))
+        rest = f" and {len(known) - _MOST_LISTED:,} more" if len(known) > _MOST_LISTED else ""
+        raise UnknownNameError(f"Unknown {what} {value}. Choose from: {listed}{rest}.")
 
 
 def _work_tables(tables: Tables) -> list[str]:
@@ -87,7 +126,7 @@ def _keep_period(tables: Tables, keep: _Masks, start: int | None, end: int | Non
         time = schema.time_column(rows.dtype.names)
         if time is None or not len(rows) or table.startswith(schema.INCOMPLETE):
             continue
-        if any(bound is not None and bound < _YEAR_2001 // 10 for bound in (start, end)) and (
+        if any(bound is not None and bound < _YEAR_1973 for bound in (start, end)) and (
             rows[time][0] > _YEAR_2001
         ):
             raise UsageError(
@@ -105,21 +144,27 @@ def _keep_scope(tables: Tables, keep: _Masks, scope: str) -> None:
         raise UsageError(f"scope must be the name of one scope, not {scope!r}.")
     spans = attribution.host_spans(tables)
     known = {tables.strings[name_id]: name_id for name_id in np.unique(spans["name_id"]).tolist()}
+    start_end_names = column(attribution.start_end_ranges(tables), "name_id")
+    if scope not in known and scope in tables.strings.take(start_end_names):
+        raise UsageError(
+            f"{scope!r} is an NVTX start/end range, which holds no work. Select its time with start"
+            " and end, or mark the code with cm.scope or an NVTX push and pop."
+        )
     if not known:
         raise UsageError(f"There is no scope {scope!r}: this trace has no scopes.")
     if scope not in known:
         raise unknown_name("scope", scope, known)
     for table, rows in tables.arrays.items():
         if table in ("ranges", "task_runs"):
-            stacks = attribution.stacks_at(tables, rows["start"], rows["thread_id"])
-            # A range that begins together with the scope but outlasts it is around it.
+            moments = attribution.moments_at(tables, rows["start"], rows["thread_id"])
+            inside = attribution.members_at(tables, moments).inside(known[scope], len(rows))
+            # A range that outlasts the scope is not inside it, even if it began there.
             own = spans[spans["name_id"] == known[scope]]
             latest = np.searchsorted(own["start"], rows["start"], side="right")
             reach = np.append(0, np.maximum.accumulate(own["end"]))[latest]
-            inside = stacks.inside(known[scope]) & (rows["end"] <= reach)
-            keep[table] &= inside | (rows["name_id"] == known[scope])
+            keep[table] &= (inside & (rows["end"] <= reach)) | (rows["name_id"] == known[scope])
         elif has(rows, "correlation_id") or table in schema.GPU_TABLES:
-            keep[table] &= attribution.launch_stacks(tables, rows).inside(known[scope])
+            keep[table] &= attribution.scope_members(tables, rows).inside(known[scope], len(rows))
 
 
 def _launch_ids(tables: Tables, keep: _Masks, *, kept: bool) -> NDArray[np.uint64]:
@@ -151,6 +196,7 @@ def _context(tables: Tables, keep: _Masks) -> dict[str, Rows]:
     if "api_calls" in keep:
         times = np.append(times, column(tables["api_calls"], "start", np.int64)[keep["api_calls"]])
     if len(times):
+        context |= workers.keep_hosts(tables)
         for table, rows in left_out.items():
             context[table] = where(
                 rows, (rows["start"] <= times.max()) & (rows["end"] > times.min())
