@@ -64,7 +64,7 @@ def _built_copy() -> str:
     Python looks in the current folder first, so after `pip install .` it finds the bare sources.
     """
     for folder in (*__path__, *(os.path.join(entry, __name__) for entry in map(str, sys.path))):
-        if PathFinder.find_spec("scopes", [os.path.join(folder, "_native")]):
+        if PathFinder.find_spec("abi", [os.path.join(folder, "_native")]):
             return folder
     raise ImportError(
         f"The sources in {__path__[0]} have not been built for this Python."

@@ -12,8 +12,8 @@ from typing import Any
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._import_hook import when_imported
-from cuda_monitor._native import scopes
-from cuda_monitor._native.scopes import scope
+from cuda_monitor._native.host import scopes
+from cuda_monitor._native.host.scopes import scope
 from cuda_monitor.recording import tasks, torch_compile
 
 __all__ = ["scope"]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any
 
-from cuda_monitor._native.scopes import Scope
+from cuda_monitor._native.host.scopes import Scope
 
 _stack: ContextVar[tuple[_TaskScope, ...]] = ContextVar("cuda_monitor scopes", default=())
 

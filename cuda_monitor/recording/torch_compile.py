@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, ModuleType
 from typing import Any, Self
 
-from cuda_monitor._native.scopes import Scope, scope
+from cuda_monitor._native.host.scopes import Scope, scope
 from cuda_monitor._support import warn
 
 

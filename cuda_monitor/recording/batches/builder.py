@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from cuda_monitor._native.buffers.memory import Budget
-from cuda_monitor._native.scopes import ScopeLog
+from cuda_monitor._native.host.scopes import ScopeLog
 from cuda_monitor.cupti import _calls
 from cuda_monitor.recording.batches import carryover
 from cuda_monitor.recording.instruments import nvtx
