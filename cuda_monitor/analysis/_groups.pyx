@@ -42,7 +42,7 @@ def refine(int32_t[::1] groups, const integer[:] column):
 
 
 def order_by(const int32_t[::1] keys, Py_ssize_t key_count):
-    """The rows in the order of their keys, stably, without those whose key is -1."""
+    """The rows in the order of their keys, stably, without those of key -1, and their keys."""
     cdef int32_t[::1] cursors = np.zeros(key_count + 1, np.int32)
     cdef Py_ssize_t row, key
     with nogil:
@@ -51,14 +51,25 @@ def order_by(const int32_t[::1] keys, Py_ssize_t key_count):
                 cursors[keys[row] + 1] += 1
         for key in range(key_count):
             cursors[key + 1] += cursors[key]
-    result = np.empty(cursors[key_count], np.int32)
-    cdef int32_t[::1] order = result
+    cdef int32_t[::1] order = np.empty(cursors[key_count], np.int32)
+    cdef int32_t[::1] ordered_keys = np.empty(cursors[key_count], np.int32)
     with nogil:
         for row in range(keys.shape[0]):
-            if keys[row] >= 0:
-                order[cursors[keys[row]]] = row
-                cursors[keys[row]] += 1
-    return result
+            key = keys[row]
+            if key >= 0:
+                order[cursors[key]], ordered_keys[cursors[key]] = row, key
+                cursors[key] += 1
+    return np.asarray(order), np.asarray(ordered_keys)
+
+
+def durations(const int64_t[:] start, const int64_t[:] end, const int32_t[::1] rows):
+    """`(end - start)[rows]`, without the two temporary arrays that numpy would make."""
+    cdef int64_t[::1] result = np.empty(rows.shape[0], np.int64)
+    cdef Py_ssize_t index
+    with nogil:
+        for index in range(rows.shape[0]):
+            result[index] = end[rows[index]] - start[rows[index]]
+    return np.asarray(result)
 
 
 def describe(
@@ -108,7 +119,7 @@ def describe_slices(
 
 
 cdef bint _measure(
-    duration_t[::1] durations,
+    duration_t[::1] laid_out,
     const int64_t[:] start,
     const int64_t[:] end,
     const int32_t[:] groups,
@@ -125,11 +136,11 @@ cdef bint _measure(
             group, duration = groups[row], end[row] - start[row]
             if <duration_t>duration != duration:
                 return False
-            durations[cursors[group]] = duration
+            laid_out[cursors[group]] = duration
             cursors[group] += 1
         for group in range(counts.shape[0]):
             if counts[group]:
-                _describe_group(&durations[cursors[group] - counts[group]], group, exact, quantiles)
+                _describe_group(&laid_out[cursors[group] - counts[group]], group, exact, quantiles)
     return True
 
 

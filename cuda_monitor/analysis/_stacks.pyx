@@ -8,11 +8,57 @@ nest, and none of the sweeps visits every open span at every moment.
 
 cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint32_t, uint64_t
+from libcpp.map cimport map
 from libcpp.string cimport string
 from libcpp.unordered_map cimport unordered_map
+from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 import numpy as np
+
+
+def sections(
+    const int64_t[:] times,
+    const uint64_t[:] thread_ids,
+    const int32_t[::1] chosen,
+    host_changes,
+):
+    """Sort the chosen moments into sections, each of one thread and one host.
+
+    A change gives a worker a new host. Host 0 stands for the host of thread 0, if that has one.
+    Any other thread is its own host. Returns each moment's time and section, and a list of each
+    section's thread and host.
+    """
+    cdef const int64_t[:] change_times = host_changes["start"]
+    cdef const uint64_t[:] change_threads = host_changes["thread_id"]
+    cdef const uint64_t[:] change_hosts = host_changes["host_id"]
+    cdef int64_t[::1] found_times = np.empty(chosen.shape[0], np.int64)
+    cdef int32_t[::1] found_sections = np.empty(chosen.shape[0], np.int32)
+    cdef unordered_map[uint64_t, uint64_t] hosts
+    cdef map[pair[uint64_t, uint64_t], int32_t] numbers
+    cdef vector[pair[uint64_t, uint64_t]] keys
+    cdef pair[uint64_t, uint64_t] key
+    cdef uint64_t thread = 0, host
+    cdef int32_t section = -1
+    cdef Py_ssize_t row, change = 0
+    with nogil:
+        for row in range(chosen.shape[0]):
+            found_times[row] = times[chosen[row]]
+            while change < change_times.shape[0] and change_times[change] <= found_times[row]:
+                hosts[change_threads[change]] = change_hosts[change]
+                change += 1
+                section = -1
+            if section < 0 or thread_ids[chosen[row]] != thread:
+                thread = host = thread_ids[chosen[row]]
+                if thread and hosts.count(thread):
+                    host = hosts[thread] or hosts[0] or thread
+                key.first, key.second = thread, host
+                if not numbers.count(key):
+                    numbers[key] = keys.size()
+                    keys.push_back(key)
+                section = numbers[key]
+            found_sections[row] = section
+    return np.asarray(found_times), np.asarray(found_sections), keys
 
 
 def innermost(spans, const int64_t[:] times, const uint64_t[:] thread_ids):
@@ -55,6 +101,7 @@ cdef struct Section:
 def slices(
     spans,
     const int64_t[:] times,
+    const int32_t[:] labels,
     const int32_t[:] section_ids,
     const uint64_t[:] section_threads,
     const uint64_t[:] section_hosts,
@@ -62,7 +109,7 @@ def slices(
     """Arrange the moments so that those in any one span lie side by side.
 
     The moments come in sections. Those of one section are inside the spans of the same thread and
-    host. Returns the moments' indices by section and then by time, and three arrays with a value
+    host. Returns the moments' labels by section and then by time, and three arrays with a value
     for each span that holds moments of a section: the span, and where those moments begin and end.
     """
     cdef const int64_t[:] start = spans["start"]
@@ -71,16 +118,16 @@ def slices(
     result = np.empty(times.shape[0], np.int32)
     cdef int32_t[::1] order = result
     cdef unordered_map[uint64_t, vector[int32_t]] stacks
-    cdef vector[Section] sections = vector[Section](section_threads.shape[0])
+    cdef vector[Section] states = vector[Section](section_threads.shape[0])
     cdef vector[Slice] found
     cdef Section *section
     cdef Py_ssize_t row, index, span = 0
     with nogil:
         for row in range(times.shape[0]):
-            sections[section_ids[row]].stop += 1
+            states[section_ids[row]].stop += 1
         for index in range(section_threads.shape[0]):
-            section = &sections[index]
-            section.next_position = sections[index - 1].stop if index else 0
+            section = &states[index]
+            section.next_position = states[index - 1].stop if index else 0
             section.stop += section.next_position
             if section_hosts[index] != section_threads[index]:
                 section.stacks[0] = &stacks[section_hosts[index]]
@@ -90,7 +137,7 @@ def slices(
             while span < start.shape[0] and start[span] <= times[row]:
                 stacks[span_threads[span]].push_back(span)
                 span += 1
-            section = &sections[section_ids[row]]
+            section = &states[section_ids[row]]
             if section.spans_seen < span:
                 for index in range(2):
                     if section.stacks[index]:
@@ -101,6 +148,8 @@ def slices(
 
         for index in range(<Py_ssize_t>found.size()):
             _end_slice(&found[index], end[found[index].span], times, order)
+        for row in range(times.shape[0]):
+            order[row] = labels[order[row]]
     if found.empty():
         return result, np.empty((3, 0), np.int32)
     return result, np.asarray(<int32_t[:found.size(), :3]><int32_t *>found.data()).T.copy()

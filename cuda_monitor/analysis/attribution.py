@@ -7,7 +7,7 @@ worker thread is also inside those of its host: the thread that the worker is wo
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -29,15 +29,27 @@ from cuda_monitor.analysis.columns import (
 from cuda_monitor.analysis.slices import Slices
 from cuda_monitor.analysis.work import find_calls, gpu_work
 from cuda_monitor.tables import Rows, Tables, schema
-from cuda_monitor.tables.container import in_time_order, join, take
+from cuda_monitor.tables.container import distinct, in_time_order, join, take
 
 
 class Moments(NamedTuple):
-    """Points in time, in order, each on a thread. One that borrows no scopes is its own host."""
+    """Points in time, in order. Those of one section have the same thread and the same host."""
 
+    rows: Column
+    """For each moment, the index of the row that it stands for."""
     times: Column
-    threads: Column
-    hosts: Column
+    sections: Column
+    section_threads: Column
+    section_hosts: Column
+    """A thread that borrows no scopes is its own host."""
+
+    @property
+    def threads(self) -> Column:
+        return self.section_threads.take(self.sections)
+
+    @property
+    def hosts(self) -> Column:
+        return self.section_hosts.take(self.sections)
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,10 @@ class Membership:
         left = first < stop
         slices, kept = Slices(first[left], stop[left]), by_name[left]
         return Membership(self.order, slices, self.range_id[kept], self.name_id[kept])
+
+    def durations(self, rows: Rows) -> Column:
+        """How long each row ran, in the order that the slices refer to."""
+        return _groups.durations(rows["start"], rows["end"], self.order)
 
     def inside(self, name_id: int, row_count: int) -> NDArray[np.bool_]:
         """Which rows are in a scope of this name, at any depth."""
@@ -135,66 +151,68 @@ def start_end_ranges(tables: Tables) -> Rows:
 
 
 def moments_at(tables: Tables, times: Column, threads: Column) -> Moments:
-    """These times, which must be in order, on these threads, each with its host."""
-    on_worker = np.flatnonzero(workers.is_worker(tables, threads))
-    if not len(on_worker):
-        return Moments(times, threads, threads)
-    found = workers.hosts_at(tables, times[on_worker], threads[on_worker])
-    if len(unknown := np.flatnonzero(found == workers.UNKNOWN)):
-        rows = on_worker[unknown]
-        found[unknown] = _hosts_by_ranges(tables, times[rows], threads[rows])
-    hosts = threads.copy()
-    hosts[on_worker] = found
-    return Moments(times, threads, hosts)
+    """These times, which must be in order, on these threads."""
+    rows = np.arange(len(times), dtype=np.int32)
+    return _moments(tables, rows, times, threads, rows)
 
 
-def _hosts_by_ranges(tables: Tables, times: Column, threads: Column) -> Column:
-    """For workers that do all the launching, as a framework's executor may.
+def _launches(tables: Tables, rows: Rows) -> Moments:
+    """The launches of those rows whose call is known."""
+    calls = _calls(tables, rows)
+    order, launches = _groups.order_by(find_calls(calls, rows), len(calls))
+    times, threads = column(calls, "start", np.int64), column(calls, "thread_id", np.uint64)
+    return _moments(tables, order, times, threads, launches)
 
-    The host is the main thread if that is in a range, and else the last thread to enter one.
+
+def _moments(
+    tables: Tables, rows: Column, times: Column, threads: Column, chosen: Column
+) -> Moments:
+    changes = workers.host_changes(tables)
+    if (changes["host_id"] == workers.UNKNOWN).any():
+        changes = in_time_order(np.concatenate([changes, _hosts_by_ranges(tables)]))
+    times, sections, keys = _stacks.sections(times, threads, chosen, changes)
+    return Moments(rows, times, sections, *np.array(keys, np.uint64).reshape(-1, 2).T)
+
+
+def _hosts_by_ranges(tables: Tables) -> Rows:
+    """Changes of the host that stands in for an unknown one, as where workers do all the launching.
+
+    It is the main thread if that is in a range, and else the last thread to enter one.
     """
     spans = host_spans(tables)
     spans = spans[~workers.is_worker(tables, spans["thread_id"])]
+    times = distinct(np.append(spans["start"], spans["end"]))
     owners = spans["thread_id"].copy()
     main = np.full(len(times), tables.info.pid or 0, np.uint64)
     found = _stacks.innermost(spans, times, main)
     spans["thread_id"] = tables.info.pid or 0  # As if one thread had entered them all.
     found = np.where(found >= 0, found, _stacks.innermost(spans, times, main))
-    hosts = threads.copy()
+    hosts = np.zeros(len(times), np.uint64)
     hosts[found >= 0] = owners[found[found >= 0]]
-    return hosts
-
-
-def _launches(tables: Tables, rows: Rows) -> tuple[Column, Moments]:
-    """The indices of the rows whose launch is known, in launch order, and their launches."""
-    calls = _calls(tables, rows)
-    launches = find_calls(calls, rows)
-    order = _groups.order_by(launches, len(calls))
-    launches = launches[order]
-    times = column(calls, "start", np.int64)[launches]
-    return order, moments_at(tables, times, column(calls, "thread_id", np.uint64)[launches])
+    threads = np.full(len(times), workers.UNKNOWN, np.uint64)
+    return rows_of(start=times, thread_id=threads, host_id=hosts)
 
 
 def members_at(tables: Tables, moments: Moments, apart: Sequence[Column] = ()) -> Membership:
     """Which of these moments are in which ranges. No slice mixes values of the columns `apart`."""
     spans = host_spans(tables)
-    sections, firsts = group(moments.threads, moments.hosts, *apart)
-    order, (span, first, stop) = _stacks.slices(
-        spans, moments.times, sections, moments.threads[firsts], moments.hosts[firsts]
-    )
+    rows, times, sections, threads, hosts = moments
+    if apart:
+        parts, firsts = group(sections, *apart)
+        sections, threads, hosts = parts, threads[sections[firsts]], hosts[sections[firsts]]
+    order, (span, first, stop) = _stacks.slices(spans, times, rows, sections, threads, hosts)
     return Membership(order, Slices(first, stop), spans["range_id"][span], spans["name_id"][span])
 
 
 def scope_members(tables: Tables, rows: Rows, apart: Sequence[str] = ()) -> Membership:
     """Which of these rows were launched in which ranges. `apart` names columns of the rows."""
-    known, moments = _launches(tables, rows)
-    members = members_at(tables, moments, [rows[name][known] for name in apart])
-    return replace(members, order=known[members.order])
+    moments = _launches(tables, rows)
+    return members_at(tables, moments, [rows[name][moments.rows] for name in apart])
 
 
 def paths_at(tables: Tables, moments: Moments) -> NDArray[np.object_]:
     """For each moment, the names of its scopes from the outside in, joined by slashes."""
-    spans, (times, threads, hosts) = host_spans(tables), moments
+    spans, times, threads, hosts = host_spans(tables), moments.times, moments.threads, moments.hosts
     inner, inner_paths = _stacks.paths(spans, tables.strings, times, threads)
     found = texts(inner_paths)[inner]
     borrowing = np.flatnonzero(hosts != threads)
@@ -210,21 +228,21 @@ def paths_at(tables: Tables, moments: Moments) -> NDArray[np.object_]:
 
 def scope_paths(tables: Tables, rows: Rows) -> NDArray[np.object_]:
     """For each row, the scopes that launched it, as in `"step/forward"`, or `""`."""
-    known, moments = _launches(tables, rows)
+    moments = _launches(tables, rows)
     paths = np.full(len(rows), "", object)
-    paths[known] = paths_at(tables, moments)
+    paths[moments.rows] = paths_at(tables, moments)
     return paths
 
 
 def innermost_names(tables: Tables, rows: Rows) -> NDArray[np.uint32]:
     """For each row, the string id of the innermost scope that launched it, or 0."""
-    known, (times, threads, hosts) = _launches(tables, rows)
-    spans = host_spans(tables)
+    moments = _launches(tables, rows)
+    spans, times, threads, hosts = host_spans(tables), moments.times, moments.threads, moments.hosts
     found = _stacks.innermost(spans, times, threads)
     borrowing = (found < 0) & (hosts != threads)
     found[borrowing] = _stacks.innermost(spans, times[borrowing], hosts[borrowing])
     names = np.zeros(len(rows), np.uint32)
-    names[known[found >= 0]] = spans["name_id"][found[found >= 0]]
+    names[moments.rows[found >= 0]] = spans["name_id"][found[found >= 0]]
     return names
 
 
@@ -234,7 +252,7 @@ def range_totals(tables: Tables, rows: Rows) -> Rows:
     They are by name and then by age. A row counts only for the outermost range of each name.
     """
     members = scope_members(tables, rows).once_by_name()
-    durations = (rows["end"] - rows["start"])[members.order]
+    durations = members.durations(rows)
     ranges, firsts = group(members.range_id, members.name_id)
     totals = rows_of(
         name_id=members.name_id[firsts],

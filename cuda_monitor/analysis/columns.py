@@ -71,7 +71,7 @@ def split(*columns: Column) -> list[Column]:
     if len(columns[0]) and all((values == values[0]).all() for values in columns):
         return [np.arange(len(columns[0]))]
     groups, firsts = group(*columns)
-    order = _groups.order_by(groups, len(firsts))
+    order, _ = _groups.order_by(groups, len(firsts))
     return np.split(order, np.cumsum(np.bincount(groups))[:-1]) if len(firsts) else []
 
 

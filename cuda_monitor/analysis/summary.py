@@ -103,8 +103,7 @@ def _by_name(tables: Tables) -> Rows:
 def _by_scope(tables: Tables) -> Rows:
     rows, strings = executions(tables, (), "A summary by scope")
     members = scope_members(tables, rows).once_by_name()
-    durations = (rows["end"] - rows["start"])[members.order]
-    names, statistics = members.slices.describe(durations, members.name_id)
+    names, statistics = members.slices.describe(members.durations(rows), members.name_id)
     return _ranked(name=strings.take(names), **_as_columns(statistics))
 
 

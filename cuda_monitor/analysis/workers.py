@@ -29,6 +29,7 @@ UNKNOWN = 0
 _HOSTS_TABLE, _LAUNCHERS_TABLE = "worker_hosts", "launchers"
 _HOSTS = np.dtype([("start", "<i8"), ("end", "<i8"), ("thread_id", "<u8"), ("host_id", "<u8")])
 """From `start` to `end`, a worker worked for this host."""
+_CHANGES = np.dtype([("start", "<i8"), ("thread_id", "<u8"), ("host_id", "<u8")], align=True)
 _LAUNCHERS = np.dtype(
     [
         ("start", "<i8"),
@@ -45,23 +46,27 @@ _LAUNCHES = re.compile(r"Launch(?!HostFunc)")
 _MOST_CARRIED, _SAMPLE_ROWS = 256, 1000
 
 
-def hosts_at(tables: Tables, times: Column, threads: Column) -> Column:
-    """The host of each of these workers at each of these times, or `UNKNOWN`."""
-    hosts = np.full(len(times), UNKNOWN, np.uint64)
-    inferred, kept = (
-        _Evidence(tables).hosts(),
-        tables.context.get(_HOSTS_TABLE, np.empty(0, _HOSTS)),
-    )
+def host_changes(tables: Tables) -> Rows:
+    """From each `start` on, the worker `thread_id` works for `host_id`, which can be `UNKNOWN`."""
+    parts = [np.empty(0, _CHANGES)]
+    if not tables.info.worker_threads:
+        return parts[0]
+    all_inferred = _Evidence(tables).hosts()
+    all_kept = tables.context.get(_HOSTS_TABLE, np.empty(0, _HOSTS))
     for worker in tables.info.worker_threads:
-        own = np.flatnonzero(threads == worker)
-        own_times = times[own]
-        if len(rows := where(inferred, inferred["thread_id"] == worker)):
-            hosts[own] = rows["host_id"][_latest(rows, own_times)]
-        if len(rows := where(kept, kept["thread_id"] == worker)):
-            rows = take(rows, _latest(rows, own_times))
-            covered = (rows["start"] <= own_times) & (own_times <= rows["end"])
-            hosts[own[covered]] = rows["host_id"][covered]
-    return hosts
+        inferred = where(all_inferred, all_inferred["thread_id"] == worker)
+        kept = where(all_kept, all_kept["thread_id"] == worker)
+        times = distinct(np.concatenate([[0], inferred["start"], kept["start"], kept["end"] + 1]))
+        changes = np.zeros(len(times), _CHANGES)
+        changes["start"], changes["thread_id"] = times, worker
+        if len(inferred):
+            changes["host_id"] = inferred["host_id"][_latest(inferred, times)]
+        if len(kept):
+            kept = take(kept, _latest(kept, times))
+            covered = (kept["start"] <= times) & (times <= kept["end"])
+            changes["host_id"][covered] = kept["host_id"][covered]
+        parts.append(changes)
+    return in_time_order(np.concatenate(parts))
 
 
 def is_worker(tables: Tables, threads: Column) -> Column:
@@ -74,9 +79,13 @@ def keep_hosts(tables: Tables) -> dict[str, Rows]:
     calls = tables.with_context("api_calls")
     if not tables.info.worker_threads or not has(calls, "start", "thread_id"):
         return {}
-    on_worker = is_worker(tables, calls["thread_id"])
-    times, threads = calls["start"][on_worker], calls["thread_id"][on_worker]
-    return {_HOSTS_TABLE: _as_periods(times, threads, hosts_at(tables, times, threads))}
+    changes, parts = host_changes(tables), []
+    for worker in tables.info.worker_threads:
+        times = calls["start"][calls["thread_id"] == worker]
+        own = where(changes, changes["thread_id"] == worker)
+        threads = np.full(len(times), worker, np.uint64)
+        parts.append(_as_periods(times, threads, own["host_id"][_latest(own, times)]))
+    return {_HOSTS_TABLE: in_time_order(np.concatenate(parts))}
 
 
 def carry_over(batch: Tables) -> dict[str, Rows]:
@@ -175,10 +184,10 @@ class _Evidence:
     def _launch_times(self) -> dict[int, Column]:
         """When each thread that is no worker launched kernels. Without names, any call counts."""
         calls = self._calls
-        wanted = np.flatnonzero(~self._on_worker)
+        wanted = ~self._on_worker
         if has(calls, "name_id"):
             launches = [_LAUNCHES.search(text) is not None for text in self._tables.strings]
-            wanted = wanted[np.array(launches)[calls["name_id"][wanted]]]
+            wanted &= np.array(launches)[calls["name_id"]]
         threads, times = calls["thread_id"][wanted], calls["start"][wanted]
         return {int(threads[rows[0]]): times[rows] for rows in split(threads)}
 
