@@ -21,8 +21,8 @@ from cuda_monitor.cupti import ActivityKind
 from cuda_monitor.cupti._calls import numbers
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.recording import selection
-from cuda_monitor.recording.sink import Sink
-from cuda_monitor.tables import StringsBuilder, schema
+from cuda_monitor.recording.batches.builder import SelectionDecoder
+from cuda_monitor.tables import schema
 
 BUFFER_BYTES = 1 << 20
 NAMES = [f"_Z{60}{f'kernel_{i}_':x<60}v".encode() for i in range(32)]
@@ -103,17 +103,17 @@ def measure(name, fresh, buffers, rounds, bench_decode):
     sources = [data + bytes(BUFFER_SLACK) for _ in range(buffers if fresh else 1)]
     sources *= buffers // len(sources)
     views = [np.frombuffer(source, np.uint8, len(data)) for source in sources]
-    sink = Sink(chosen, Budget(sys.maxsize))
+    decoder = SelectionDecoder(chosen, Budget(sys.maxsize))
     target = np.ones(len(data), np.uint8)
 
     def decode():
         if fresh:
-            sink.decoder.take()
+            decoder.native.take()
         began = time.perf_counter_ns()
         for source in sources:
             if not fresh:
-                sink.decoder.rewind()
-            sink.decoder.replay(source, words)
+                decoder.native.rewind()
+            decoder.native.replay(source, words)
         return time.perf_counter_ns() - began
 
     def copy():
@@ -133,7 +133,7 @@ def measure(name, fresh, buffers, rounds, bench_decode):
     for _ in range(rounds):
         for contender in random.sample(contenders, len(contenders)):
             times[contender].append(contender() / (buffers * count))
-    decoded = sink.take(StringsBuilder())
+    decoded = decoder.take().tables()
     assert sum(map(len, decoded.arrays.values())) == count * (buffers if fresh else 1)
     assert decoded.health.ok
 

@@ -16,9 +16,9 @@ RESIDUALS = ("stopped", "detached")
 
 _COMPARED = ("none", "floor", *PRESETS, "watch", *PEERS)
 _EAGER = (*_COMPARED, "floor+callback", "floor+launches", *RESIDUALS)
-TRACERS = (*_EAGER, "floor+graphs", "floor+lean")
+TRACERS = (*_EAGER, "floor+graphs")
 _GRAPHED = (*_COMPARED, "floor+graphs", *RESIDUALS)
-_SUSTAINED = ("none", "floor", "floor+lean", "watch")
+_SUSTAINED = ("none", "floor", "watch")
 BASELINE = "none"
 TWIN = " again"
 

@@ -141,12 +141,11 @@ const char *sink_hear_launches(void) {
     return NULL;
 }
 
-const char *sink_start(int launches, int graphs, int lean) {
+const char *sink_start(int launches, int graphs) {
     kernels = 0;
     for (size_t i = 0; i < COUNT(kinds); i++) {
         enabled[i] = kinds[i].kind == CUPTI_ACTIVITY_KIND_RUNTIME       ? launches
                      : kinds[i].kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE ? graphs
-                     : kinds[i].kind == CUPTI_ACTIVITY_KIND_MEMSET      ? !lean
                                                                         : 1;
         if (!enabled[i]) continue;
         CUpti_ActivityConfig config = {

@@ -59,7 +59,7 @@ class Floor(Tracer):
             if self._extra == "callback":
                 self._call("sink_hear_launches")
             self._attached = True
-        self._call("sink_start", *(self._extra == each for each in ("launches", "graphs", "lean")))
+        self._call("sink_start", *(self._extra == each for each in ("launches", "graphs")))
 
     def stop(self) -> None:
         self._call("sink_stop", ctypes.byref(self._kernels))
@@ -99,7 +99,7 @@ class AlwaysOn(Preset):
     """Rolling statistics, metrics endpoint, flight recorder and hang detection together."""
 
     def __init__(self, records: str, folder: Path) -> None:
-        super().__init__("lean", records)
+        super().__init__("default", records)
         self._watch_class = cm.Watch
         self._folder = folder
 
