@@ -14,6 +14,7 @@ from cuda_monitor._errors import (
     MonitorWarning,
     TraceFormatError,
     UnavailableError,
+    UsageError,
 )
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "Trace",
     "TraceFormatError",
     "UnavailableError",
+    "UsageError",
     "Watch",
     "bench",
     "concat",

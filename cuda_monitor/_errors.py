@@ -11,6 +11,20 @@ class UnavailableError(Error):
     """Something that is needed is missing or busy: a driver, CUPTI or an optional package."""
 
 
+class CuptiBusyError(UnavailableError):
+    """Another tool is using CUPTI. `tool` names it."""
+
+    def __init__(self, tool: str) -> None:
+        super().__init__(tool)
+        self.tool = tool
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tool} is using CUPTI in this process, and the two cannot record at once."
+            " Start the monitor after it has stopped, or run without it."
+        )
+
+
 class CuptiError(Error):
     """A CUPTI call failed. `function` names it, `result` is the result's name, `code` its value."""
 

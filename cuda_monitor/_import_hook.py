@@ -1,71 +1,93 @@
-"""Acting on a module once the program has imported it, without importing it ourselves."""
+"""Acting on a module as the program imports it, without importing it ourselves.
+
+`cuda-monitor run` loads this file by itself into every interpreter of a job, so it imports nothing
+that would slow their start, and nothing else of this package.
+"""
 
 from __future__ import annotations
 
-import importlib.util
 import sys
-import threading
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Action = Callable[[], object]
+    Hook = Callable[[ModuleType], object]
 
 
-def when_imported(module_name: str, function: Callable[[ModuleType], object]) -> None:
+def around_import(before: Action, hooks: Mapping[str, Hook]) -> None:
+    """As each named module is imported, call `before`, and afterwards its hook with the module.
+
+    Digits that end a module's name are ignored.
+    """
+    sys.meta_path.insert(0, _Finder(before, hooks))
+
+
+def when_imported(module_name: str, function: Hook) -> None:
     """Call `function` with the module: now if it is imported, or else right after it first is.
 
     `function` runs inside the program's `import` statement, so it should not raise.
     """
     if sys.modules.get(module_name) is None:
-        sys.meta_path.insert(0, _ImportWatcher(module_name, function))
+        waiting: dict[str, Hook] = {}
+        waiting[module_name] = lambda module: waiting.pop(module_name, None) and function(module)
+        around_import(lambda: None, waiting)
     else:
-        # Unlike a look in `sys.modules`, this waits for another thread that is still importing it.
-        function(importlib.import_module(module_name))
+        __import__(module_name)  # This waits for another thread that is still importing it.
+        function(sys.modules[module_name])
 
 
-class _ImportWatcher:
-    """Has the other finders find one module, and gives it a loader that reports back.
+class _Finder:
+    """It stays in `sys.meta_path`: removing it could make another thread skip a finder."""
 
-    It stays in `sys.meta_path` afterwards: removing it could make an import on another thread,
-    which is going through that list, skip a finder.
-    """
+    def __init__(self, before: Action, hooks: Mapping[str, Hook]) -> None:
+        self._before = before
+        self._hooks = hooks
+        self._searching: set[str] = set()  # Other finders may ask all the rest, as this one does.
 
-    def __init__(self, module_name: str, function: Callable[[ModuleType], object]) -> None:
-        self._module_name = module_name
-        self._function: Callable[[ModuleType], object] | None = function
-        self._searching_threads: set[int] = set()
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        thread = threading.get_ident()
-        if name != self._module_name or not self._function or thread in self._searching_threads:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        hook = self._hooks.get(name.rstrip("0123456789"))
+        if hook is None or name in self._searching:
             return None
-        self._searching_threads.add(thread)
+        self._searching.add(name)
         try:
-            spec = importlib.util.find_spec(name)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next(filter(None, specs), None)
         finally:
-            self._searching_threads.discard(thread)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _ReportingLoader(spec, self._report)  # type: ignore[assignment]
+            self._searching.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec, self._before, hook)  # type: ignore[assignment]
         return spec
 
-    def _report(self, module: ModuleType) -> None:
-        function, self._function = self._function, None
-        if function is not None:
-            function(module)
 
-
-class _ReportingLoader:
+class _Loader:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, spec: ModuleSpec, report: Callable[[ModuleType], None]) -> None:
-        self._loader: Any = spec.loader
+    def __init__(self, spec: ModuleSpec, before: Action, hook: Hook) -> None:
         self._spec = spec
-        self._report = report
+        self._loader: Any = spec.loader
+        self._before = before
+        self._hook = hook
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        self._report(module)
+        self._before()
+        try:
+            self._loader.exec_module(module)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        self._hook(module)
+
+
+def hide_frame(error: BaseException) -> None:
+    """Take the caller out of the traceback. A bare `raise` does not put it back."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

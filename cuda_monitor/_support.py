@@ -6,13 +6,15 @@ import importlib
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from types import ModuleType
 
 from cuda_monitor._errors import MonitorWarning, UnavailableError, UnknownNameError
 
-_holding = threading.local()
+_OWN_FRAMES = ("cuda_monitor.", "contextlib", "threading")
+held_warnings = threading.local()
+"""A thread that sets `messages` to a list collects its warnings there, for another to give."""
 
 
 def unknown_name(what: str, name: object, choices: Iterable[str]) -> UnknownNameError:
@@ -35,7 +37,7 @@ def import_optional(module: str, package: str, purpose: str) -> ModuleType:
 
 def warn(message: str) -> None:
     """Warn without raising: under `-W error`, a lost record must not end the job."""
-    if (held := getattr(_holding, "messages", None)) is not None:
+    if (held := getattr(held_warnings, "messages", None)) is not None:
         held.append(message)
         return
     try:
@@ -48,20 +50,10 @@ def warn(message: str) -> None:
             print(f"cuda_monitor: {message}", file=sys.stderr)
 
 
-@contextmanager
-def holding_warnings(messages: list[str]) -> Iterator[None]:
-    """Collect this thread's warnings, to be given by one that has the program's frames."""
-    _holding.messages = messages
-    try:
-        yield
-    finally:
-        _holding.messages = None
-
-
 def _first_outside_frame() -> int | None:
     """The stack level of the program's own code. None on one of our threads."""
     level, frame = 1, sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(("cuda_monitor.", "threading")):
+    while frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
         if frame.f_back is None:
             return None
         level, frame = level + 1, frame.f_back

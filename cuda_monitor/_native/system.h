@@ -1,4 +1,4 @@
-/* What Cython cannot say: vector moves, thread-local storage and reads that race on purpose. */
+/* What Cython cannot say: vector moves, atomics, and reads that race on purpose. */
 #ifndef CUDA_MONITOR_SYSTEM_H
 #define CUDA_MONITOR_SYSTEM_H
 
@@ -7,7 +7,6 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -54,6 +53,13 @@ static uint64_t cm_peek(const uint8_t *from, size_t size) {
     return sum;
 }
 
+/* Copies whole words of such memory, in order. */
+__attribute__((no_sanitize_thread, unused))
+static void cm_copy_racing(uint8_t *to, const uint8_t *from, size_t size) {
+    const volatile uint32_t *words = (const volatile uint32_t *)from;
+    for (size_t i = 0; i < size / 4; i++) cm_store32(to + 4 * i, words[i]);
+}
+
 /* Faulting pages in with one call is much cheaper than one fault each. Older kernels refuse. */
 static inline void cm_prefault(uint8_t *from, size_t size) {
 #ifdef MADV_POPULATE_WRITE
@@ -72,27 +78,7 @@ static inline int64_t cm_read_clock(clockid_t clock) {
     return clock_gettime(clock, &time) ? -1 : time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* The clock of CUPTI's timestamps. */
-static inline int64_t cm_now(void) { return cm_read_clock(CLOCK_REALTIME); }
-
 static inline int64_t cm_steady(void) { return cm_read_clock(CLOCK_MONOTONIC); }
-
-typedef struct {
-    uint32_t id;
-    uint32_t runtime_call; /* The correlation id of the last runtime call that was entered. */
-    int is_in_runtime;
-} cm_thread_state;
-
-static __thread cm_thread_state cm_this_thread;
-
-static inline cm_thread_state *cm_thread(void) {
-    cm_thread_state *state = &cm_this_thread;
-    if (!state->id) state->id = (uint32_t)syscall(SYS_gettid);
-    return state;
-}
-
-/* Each module that calls cm_thread has its own copy of the state, and calls this after a fork. */
-static inline void cm_forget_thread(void) { cm_this_thread.id = 0; }
 
 /* A thread that takes none of the program's signals. A fault in it still reaches faulthandler. */
 static inline int cm_start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {

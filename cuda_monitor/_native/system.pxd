@@ -16,18 +16,11 @@ cdef extern from "cuda_monitor/_native/system.h" nogil:
     int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
     int pthread_cond_broadcast(pthread_cond_t*)
     int pthread_join(pthread_t, void**)
+    int pthread_detach(pthread_t)
     int pthread_atfork(void*, void*, void (*child)() noexcept nogil)
     int start_thread "cm_start_thread" (pthread_t*, void* (*run)(void*) noexcept nogil, void*)
 
-    ctypedef struct ThreadState "cm_thread_state":
-        uint32_t id
-        uint32_t runtime_call
-        bint is_in_runtime
-
-    ThreadState* this_thread "cm_thread" ()
-    void forget_thread "cm_forget_thread" ()
     int64_t read_clock "cm_read_clock" (int)
-    int64_t now "cm_now" ()
     int64_t steady "cm_steady" ()
 
     void move16 "cm_move16" (uint8_t* to, const uint8_t* source, const uint8_t* mask)
@@ -38,5 +31,6 @@ cdef extern from "cuda_monitor/_native/system.h" nogil:
     void atomic_set "cm_atomic_set" (size_t*, size_t)
     size_t atomic_add "cm_atomic_add" (size_t*, size_t)
     uint64_t peek "cm_peek" (const uint8_t*, size_t)
+    void copy_racing "cm_copy_racing" (uint8_t* to, const uint8_t* source, size_t size)
     void prefault "cm_prefault" (uint8_t*, size_t)
     void prefer_huge_pages "cm_prefer_huge_pages" (uint8_t*, size_t)

@@ -288,32 +288,3 @@ def scope_spans(tables: Tables, by: Sequence[str] = ("device_id", "stream_id")) 
         depth=depth[firsts],
     )
     return take(spans, np.lexsort((spans["depth"], start)))
-
-
-@dataclass(frozen=True)
-class Stacks:
-    """A `Membership` as pairs of a row and a range. Only `live.slow` still reads this form."""
-
-    top: Column
-    """For each row, the piece between two edges of slices that it is in, or -1."""
-    parent: Column
-    slices: Slices
-    range_id: Column
-    name_id: Column
-
-    def members(self) -> tuple[Column, Column]:
-        """Pairs of an index into `top`, which must be ascending, and a slice around that piece."""
-        first, stop = (np.searchsorted(self.top, edges) for edges in self.slices)
-        slices = np.repeat(np.arange(len(first)), stop - first)
-        return np.arange(len(slices)) + (stop - np.cumsum(stop - first))[slices], slices
-
-
-def launch_stacks(tables: Tables, rows: Rows) -> Stacks:
-    """The scopes around the call that launched each row."""
-    members = scope_members(tables, rows).once_by_name()
-    edges = np.unique(np.concatenate(members.slices))
-    top = np.full(len(rows), -1)
-    top[members.order] = np.searchsorted(edges, np.arange(len(members.order)), "right") - 1
-    by_age = np.argsort(members.range_id, kind="stable")
-    slices = Slices(*(np.searchsorted(edges, own[by_age]) for own in members.slices))
-    return Stacks(top, edges, slices, members.range_id[by_age], members.name_id[by_age])

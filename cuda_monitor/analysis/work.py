@@ -84,13 +84,31 @@ def executions(tables: Tables, columns: Sequence[str], purpose: str) -> Work:
 
 
 def find_calls(calls: Rows, rows: Rows) -> NDArray[np.int32]:
-    """For each row, the index of the first call with its correlation id (the outermost), or -1."""
+    """For each row, the index of the outermost call with its correlation id, or -1.
+
+    Ids repeat after 2**32 calls, and once CUPTI has been finalized. Of calls that share an id and
+    follow one another, a row belongs to the latest that began before it.
+    """
     keys = column(calls, "correlation_id", np.uint64)
     indices = np.arange(len(calls), dtype=np.int32)
     if (keys[1:] < keys[:-1]).any():
         indices = np.argsort(keys, kind="stable").astype(np.int32)
         keys = keys[indices]
-    return _groups.find(keys, indices, column(rows, "correlation_id", np.uint64))
+    found = _groups.find(keys, indices, column(rows, "correlation_id", np.uint64))
+    repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+    if not (len(repeats) and has(calls, "start", "end") and has(rows, "start")):
+        return found
+    firsts, later = indices[np.searchsorted(keys, keys[repeats])], indices[repeats]
+    ended = np.maximum(calls["end"][firsts], calls["end"][indices[repeats - 1]])
+    is_reuse = calls["start"][later] > ended
+    if not is_reuse.any():
+        return found
+    # Calls are in time order, so a pair of indices orders the reuses by their id and then by time.
+    reuses = np.sort(firsts[is_reuse].astype(np.int64) << 32 | later[is_reuse])
+    calls_before = np.searchsorted(calls["start"], rows["start"], "right")
+    wanted = found.astype(np.int64) << 32 | calls_before
+    latest = np.append(-1 << 40, reuses)[np.searchsorted(reuses, wanted)]
+    return np.where(latest >> 32 == found, latest & 0xFFFFFFFF, found).astype(np.int32)
 
 
 def name_groups(kind: str, rows: Rows) -> tuple[Column, list[str]]:

@@ -78,7 +78,7 @@ def _driver_calls(*wanted: str) -> frozenset[int]:
 
 
 @cache
-def gated() -> frozenset[int]:
+def locking() -> frozenset[int]:
     """The driver calls that may take CUPTI's locks: all but the cheap lookups."""
     loads_code = _driver_calls("cuKernelGetAttribute")
     return frozenset(names(ActivityKind.DRIVER).keys() - noisy(ActivityKind.DRIVER) | loads_code)
@@ -101,3 +101,22 @@ def kernel_launches() -> frozenset[int]:
 def graph_launches() -> frozenset[int]:
     """The same for graphs."""
     return _driver_calls("cuGraphLaunch")
+
+
+@cache
+def per_thread_graph_launches() -> frozenset[int]:
+    """Those of them whose null stream is the calling thread's own default stream."""
+    return _driver_calls("cuGraphLaunch_ptsz")
+
+
+@cache
+def instantiations() -> frozenset[int]:
+    """The driver calls that instantiate a graph."""
+    known = names(ActivityKind.DRIVER)
+    return frozenset(n for n, name in known.items() if name.startswith("cuGraphInstantiate"))
+
+
+@cache
+def all_but_noisy(kind: int) -> frozenset[int]:
+    """The calls that are recorded when all are asked for."""
+    return frozenset(names(kind).keys() - noisy(kind))

@@ -22,6 +22,24 @@ def register_callbacks(size_t request, size_t complete):
     check("cuptiActivityRegisterCallbacks", result)
 
 
+def set_clock(size_t function):
+    """Have CUPTI read the time from this native function."""
+    with nogil:
+        result = abi.cuptiActivityRegisterTimestampCallback(
+            <abi.CUpti_TimestampCallbackFunc>function
+        )
+    check("cuptiActivityRegisterTimestampCallback", result)
+
+
+def timestamp():
+    """The time now, on CUPTI's clock."""
+    cdef uint64_t time = 0
+    with nogil:
+        result = abi.cuptiGetTimestamp(&time)
+    check("cuptiGetTimestamp", result)
+    return time
+
+
 def enable(abi.CUpti_ActivityKind kind, *, bint dump=False):
     """Record a kind; with `dump`, also the objects of it that exist."""
     with nogil:

@@ -1,8 +1,9 @@
 """CUPTI calls that concern the whole process."""
 
-from libc.stdint cimport INT32_MAX, uint32_t
+from libc.stdint cimport uint32_t
 
 from cuda_monitor._native cimport abi
+from cuda_monitor._native.workarounds.entry cimport flush_safely
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor.cupti._subscriber import forget_all, has_monitors
@@ -34,15 +35,8 @@ def flush(*, bint forced=False):
     cdef uint32_t flag = abi.CUPTI_ACTIVITY_FLAG_FLUSH_FORCED if forced else 0
     load()
     with nogil:
-        result = abi.cuptiActivityFlushAll(flag)
+        result = flush_safely(flag)
     check("cuptiActivityFlushAll", result)
-
-
-def rest_worker(bint resting):
-    """Keep CUPTI's worker thread from waking by itself, or let it again."""
-    with nogil:
-        result = abi.cuptiActivityFlushPeriod(INT32_MAX if resting else 0)
-    check("cuptiActivityFlushPeriod", result)
 
 
 def finalize():

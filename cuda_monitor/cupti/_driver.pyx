@@ -5,26 +5,7 @@ Importing cuda-bindings for them would be most of the time of a first `start()`,
 
 from libc.stdint cimport uintptr_t
 
-cdef extern from *:
-    """
-    #include <cuda.h>
-    #include <dlfcn.h>
-
-    static CUresult cm_no_driver() { return CUDA_ERROR_NOT_FOUND; }
-
-    static void* cm_driver_function(const char* name) {
-        void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
-        void* function = driver ? dlsym(driver, name) : NULL;
-        if (driver) dlclose(driver);
-        return function ? function : (void*)cm_no_driver;
-    }
-
-    /* In two steps, so that cuda.h turns the name into that of the function's present version. */
-    #define CM_TEXT(name) #name
-    #define CM_DRIVER(name) ((__typeof__(&name))cm_driver_function(CM_TEXT(name)))
-    """
-
-cdef extern from * nogil:
+cdef extern from "cuda_monitor/_native/driver.h" nogil:
     ctypedef void* CUcontext
     ctypedef void* CUstream
     enum: CU_STREAM_NON_BLOCKING

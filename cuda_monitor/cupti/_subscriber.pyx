@@ -11,6 +11,7 @@ import os
 from array import array
 
 from cuda_monitor._errors import UsageError
+from cuda_monitor._native.buffers.queue import BufferQueue
 from cuda_monitor.cupti import _calls
 from cuda_monitor.cupti._enums import (
     ActivityAttr,
@@ -120,7 +121,7 @@ cdef class Subscriber:
     cdef size_t key
     cdef int pid
     cdef object handlers
-    cdef object collector
+    cdef object queue
     cdef list keep_alive
     cdef set kinds
 
@@ -136,7 +137,7 @@ cdef class Subscriber:
         load()
         self.key = next(keys)
         self.pid = os.getpid()
-        self.handlers = Handlers()
+        self.handlers = None if _callback else Handlers()
         self.keep_alive = []
         self.kinds = set()
         function, userdata = _callback or (<size_t>dispatch, self.key)
@@ -193,8 +194,8 @@ cdef class Subscriber:
                 abi.cuptiActivityDisable_v2(handle, kind, NULL)
         with nogil:
             result = abi.cuptiUnsubscribe(handle)
-        if self.collector is not None:
-            self.collector.close()
+        if self.queue is not None:
+            self.queue.close()
         check("cuptiUnsubscribe", result)
 
     def _handle(self):
@@ -273,19 +274,17 @@ cdef class Subscriber:
 
     def collect_buffers(self, size_t max_memory=64 << 20):
         """Register built-in buffer callbacks, which keep up to `max_memory` for `take_buffers`."""
-        from cuda_monitor._native.buffers.queue import Collector
-
         self.live()
-        if self.collector is not None or max_memory == 0:
+        if self.queue is not None or max_memory == 0:
             raise UsageError("Call collect_buffers once, with a max_memory above 0.")
-        self.collector = Collector(max_memory)
-        self.set_buffer_callbacks(*self.collector.callbacks["v2"])
+        self.queue = BufferQueue(max_memory)
+        self.set_buffer_callbacks(*self.queue.callbacks["v2"])
 
     def take_buffers(self):
         """The buffers that CUPTI has delivered since the last call."""
-        if self.collector is None:
+        if self.queue is None:
             raise UsageError("Call collect_buffers before take_buffers.")
-        return [Buffer(data, parse_layout(words)) for data, words in self.collector.take_raw()]
+        return [Buffer(data, parse_layout(words)) for data, words in self.queue.take_raw()]
 
     def enable(self, kind, fields=None, *, bint dump=False, bint noisy_calls=False):
         """Record a kind with these fields, or with all of them.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import operator
 from _ctypes import CFuncPtr
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple, SupportsIndex, TypeVar
 
@@ -16,6 +18,7 @@ from cuda_monitor.cupti._records import FAMILY_OF
 
 _Enum = TypeVar("_Enum", bound=IntEnum)
 Named = SupportsIndex | str
+_log = logging.getLogger(__name__)
 
 
 class RecordLayout(NamedTuple):
@@ -49,6 +52,15 @@ def check(function: str, code: int, detail: str = "") -> None:
         # From the headers: without a driver, CUPTI cannot even name its own results.
         name = f"CUPTI_{Result(code).name}" if code in set(Result) else f"result {code}"
         raise CuptiError(function, name, code, detail)
+
+
+@contextmanager
+def ignoring_cupti_errors(reason: str) -> Iterator[None]:
+    """Log a `CuptiError` from the block, with the reason why it does not matter, and go on."""
+    try:
+        yield
+    except CuptiError as error:
+        _log.debug("%s. Going on, since %s.", error, reason)
 
 
 def member(enum: type[_Enum], value: Named) -> _Enum:
@@ -91,7 +103,7 @@ def address(function: object) -> int:
 
 
 def split_layout(words: Sequence[int]) -> Iterator[tuple[int, int, Sequence[int]]]:
-    """(kind, record size, field words) for each kind in a layout. See `_native/plan.pxd`."""
+    """(kind, record size, field words) for each kind in a layout. See `_native/decode/plan.pxd`."""
     at = 0
     while at < len(words):
         kind, size, count = words[at : at + 3]

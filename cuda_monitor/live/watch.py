@@ -71,7 +71,7 @@ class Watch:
 
     def __init__(
         self,
-        kinds: Kinds = "lean",
+        kinds: Kinds = "default",
         *,
         metrics_port: int | None = None,
         metrics_host: str = "127.0.0.1",
@@ -88,7 +88,7 @@ class Watch:
         on_batch: Callable[[Trace], object] | None = None,
         **monitor_options: Any,
     ) -> None:
-        from cuda_monitor.recording.monitor import Monitor
+        from cuda_monitor.recording.monitor import AlwaysOnMonitor
 
         _checks.port("metrics_port", metrics_port, optional=True)
         _checks.host("metrics_host", metrics_host)
@@ -102,13 +102,13 @@ class Watch:
         _checks.whole_number("max_dumps", max_dumps)
         _checks.byte_count("max_dump_bytes", max_dump_bytes)
         _checks.function("on_batch", on_batch, example="lambda trace: ...", optional=True)
-        _checks.keywords(monitor_options, Watch, Monitor)
+        _checks.keywords(monitor_options, Watch, AlwaysOnMonitor)
         for name, value in (("dump_signal", dump_signal), ("slow_factor", slow_factor)):
             if value is not None and dump_dir is None:
                 raise UsageError(f"{name} needs dump_dir, the folder for the dumps.")
         path = None if dump_dir is None else _writable_folder(dump_dir)
 
-        self._monitor = Monitor(kinds, on_batch=self._add_batch, **monitor_options)
+        self._monitor = AlwaysOnMonitor(kinds, on_batch=self._add_batch, **monitor_options)
         self._on_batch = on_batch
         self._statistics = Statistics(max_series)
         self._metrics_at = registry, metrics_host, metrics_port
@@ -124,6 +124,7 @@ class Watch:
             self._monitor, self._recorder, self._catch_up, dump_signal, hang_timeout
         )
         self._failures = FailureReporter()
+        self._untraced_ns = 0
         self._batch_thread: int | None = None
         self._pid: int | None = None
         self._cleanup = ExitStack()
@@ -231,7 +232,7 @@ class Watch:
         if not self._keeps_ring:
             raise UsageError("The flight recorder is off: pass dump_dir to Watch.")
         self._catch_up()
-        return Trace(as_trace(self._recorder.batches()))
+        return Trace(as_trace(self._recorder.batches()), is_part=True)
 
     def dump(self) -> Path:
         """Save the records that the flight recorder holds as a trace in `dump_dir`.
@@ -253,7 +254,9 @@ class Watch:
         self._batch_thread = threading.get_ident()
         try:
             with self._failures.catching("Updating the statistics"):
-                self._statistics.add(batch._tables)
+                untraced_ns, self._untraced_ns = self._untraced_ns, self._monitor.untraced_ns()
+                held = self._monitor.held_work()
+                self._statistics.add(batch._tables, held, max(self._untraced_ns - untraced_ns, 0))
             if self._keeps_ring:
                 with self._failures.catching("Updating the flight recorder"):
                     self._recorder.add(batch._tables)
@@ -268,7 +271,7 @@ class Watch:
             raise UsageError("This watch has not been started: call start() first.")
         self._require_own_process()
         if self._batch_thread != threading.get_ident():
-            self._monitor._deliver()
+            self._monitor.deliver()
 
     def _require_own_process(self) -> None:
         if self._pid != os.getpid():
@@ -278,7 +281,7 @@ class Watch:
         if self._pid != os.getpid():
             return None
         return WatchStatus(
-            memory={"records": self._monitor._memory_used(), "ring": self._recorder.nbytes},
+            memory={"records": self._monitor.memory_used(), "ring": self._recorder.nbytes},
             stalled_seconds=self._watchdog.stalled_for(),
             hangs=self._watchdog.hangs,
             dumps=self._recorder.dumps,

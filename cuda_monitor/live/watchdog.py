@@ -20,9 +20,10 @@ from cuda_monitor.live.failures import FailureReporter
 from cuda_monitor.live.flight.hang import hang_headline, hang_report, python_stacks
 from cuda_monitor.live.flight.recorder import FlightRecorder
 from cuda_monitor.live.hooks import ExceptionHooks, calling_at_exit
+from cuda_monitor.tables import Tables
 
 if TYPE_CHECKING:
-    from cuda_monitor.recording.monitor import Monitor
+    from cuda_monitor.recording.monitor import AlwaysOnMonitor
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Watchdog:
 
     def __init__(
         self,
-        monitor: Monitor,
+        monitor: AlwaysOnMonitor,
         recorder: FlightRecorder,
         catch_up: Callable[[], None],
         dump_signal: int | None,
@@ -88,7 +89,7 @@ class Watchdog:
         """For how many seconds launched work had made no progress, when last looked at."""
         now = time.monotonic()
         if now - self._stall_polled_at >= self._stall_poll:
-            self._stalled_seconds = self._monitor._stalled_for()
+            self._stalled_seconds = self._monitor.stalled_for()
             self._stall_polled_at = now
         return self._stalled_seconds
 
@@ -137,18 +138,17 @@ class Watchdog:
         if reported or not self._hanging:
             return
         self.hangs += 1
-        earlier = set(self._recorder.batches())
-        with self._failures.catching("Fetching the unfinished records"):
-            self._monitor._force_flush()
+        held = Tables()
+        with self._failures.catching("Fetching the latest records"):
             self._catch_up()
-        batches = self._recorder.batches()
-        flushed = [batch for batch in batches if batch not in earlier]
+        with self._failures.catching("Reading the unfinished records"):
+            held = self._monitor.held_work()
         report = hang_headline(seconds)
         with self._failures.catching("Describing a hang"):
-            report = hang_report(seconds, batches, flushed, recording.open_scopes())
+            report = hang_report(seconds, self._recorder.batches(), held, recording.open_scopes())
         _say(report)
         if self._recorder.can_dump:
-            _say(f"Saved the last records as {self._recorder.dump('hang', report)}")
+            _say(f"Saved the last records as {self._recorder.dump('hang', report, held)}")
 
     def _dump(self, reason: str, headline: str, *details: str) -> None:
         with self._failures.catching("Fetching the latest records"):

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from html import escape
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor._errors import UnavailableError, UsageError
+from cuda_monitor import _checks
+from cuda_monitor._errors import UnavailableError
 from cuda_monitor._support import import_optional
 from cuda_monitor.analysis.iterations import split
 from cuda_monitor.analysis.units import counted, duration
@@ -82,16 +82,9 @@ def bench(
     The first `warmup` calls are not measured. Then come `repeat` calls: by default, as many as fit
     in a quarter of a second, from 5 to 1,000. `cold_l2` evicts the L2 cache before each.
     """
-    if not callable(fn):
-        raise UsageError(
-            f"bench() takes a function, such as lambda: a @ b, not {type(fn).__name__}."
-        )
-    for name, value, least in (
-        ("warmup", warmup, 0),
-        ("repeat", 1 if repeat is None else repeat, 1),
-    ):
-        if not isinstance(value, Integral) or value < least:
-            raise UsageError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    _checks.function("fn", fn, example="lambda: a @ b")
+    _checks.whole_number("warmup", warmup, least=0)
+    _checks.whole_number("repeat", repeat, optional=True)
 
     # Warming up under the monitor also keeps CUPTI's first-launch work out of the measurement.
     with Monitor("gpu") as monitor:

@@ -14,12 +14,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
-from cuda_monitor._support import holding_warnings, warn
-
-T = TypeVar("T")
+from cuda_monitor._support import held_warnings, warn
 
 INTERRUPTED_WAIT = 2.0
 _THREAD_END_WAIT = 0.01
@@ -84,27 +81,23 @@ class Errand:
         self._done = True
 
 
-def all_or_nothing(make: Callable[[], T], undo: Callable[[T], object]) -> T:
-    """What `make` returns. If the caller is interrupted, it runs to its end and is undone."""
+def run_uninterrupted(function: Callable[[], object]) -> None:
+    """Call a function that no signal may cut short. If the caller is interrupted, it runs on."""
     if holds_a_lock() or not gets_signals():
-        return make()
-    made: list[T] = []
+        function()
+        return
     warnings: list[str] = []
-    errand = Errand(holding_warnings(warnings)(lambda: made.append(make())))
 
-    def abandon() -> None:
-        with suppress(Exception):
-            errand.wait()
-            undo(made[0])
+    def hold_warnings_and_run() -> None:
+        held_warnings.messages = warnings
+        try:
+            function()
+        finally:
+            held_warnings.messages = None
 
-    try:
-        errand.wait()
-        for message in warnings:
-            warn(message)
-    except BaseException:
-        Errand(abandon).wait(INTERRUPTED_WAIT)
-        raise
-    return made[0]
+    Errand(hold_warnings_and_run).wait()
+    for message in warnings:  # Given from here, they point at the program's own line.
+        warn(message)
 
 
 class Deadline:

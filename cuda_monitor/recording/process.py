@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from cuda_monitor.cupti import _driver
-from cuda_monitor.tables import Device
+from cuda_monitor.recording.batches import spill
+from cuda_monitor.tables import Device, Tables
+from cuda_monitor.tables.container import distinct
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
@@ -24,6 +26,17 @@ def rank() -> int | None:
             return int(distributed.get_rank())
     values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
     return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def thread_ids(batch: Tables) -> set[int]:
+    """The threads that appear in a batch."""
+    found: set[int] = set()
+    for rows in (*batch.arrays.values(), *batch.context.values()):
+        if "thread_id" in (rows.dtype.names or ()):
+            for ids in (chunk["thread_id"] for chunk in spill.chunks(rows)):
+                # Rows come in long runs of one thread, so only the changes need sorting.
+                found.update(distinct(ids[1:][ids[1:] != ids[:-1]]).tolist(), [int(ids[0])])
+    return found
 
 
 def threads(ids: Iterable[int]) -> tuple[dict[int, str], frozenset[int]]:

@@ -1,15 +1,26 @@
-"""`Run`: a recording in progress, and all the ways in which it can end."""
+"""`Recording`: everything that happens between one start of a monitor and its stop."""
 
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import sys
+import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._native.host import clock
 from cuda_monitor._support import warn
-from cuda_monitor.cupti import _driver
+from cuda_monitor.cupti import _driver, library
+from cuda_monitor.recording import instruments, process
+from cuda_monitor.recording.batches import held, spill
+from cuda_monitor.recording.batches.builder import BatchBuilder, SelectionDecoder
+from cuda_monitor.recording.instruments import nvtx
 from cuda_monitor.recording.interrupts import (
     INTERRUPTED_WAIT,
     Deadline,
@@ -17,58 +28,243 @@ from cuda_monitor.recording.interrupts import (
     gets_signals,
     holds_a_lock,
     new_lock,
+    run_uninterrupted,
 )
-from cuda_monitor.recording.recorder import Recorder
-from cuda_monitor.recording.streamer import Delivery
-from cuda_monitor.tables import Health, Tables, concat
+from cuda_monitor.recording.selection import NOTHING, Selection
+from cuda_monitor.recording.session import session
+from cuda_monitor.recording.session.member import Member
+from cuda_monitor.recording.streamer import Streamer
+from cuda_monitor.tables import Health, Info, Tables, concat
 from cuda_monitor.trace import Trace
+
+if TYPE_CHECKING:
+    from cuda_monitor.formats.saved.streaming import TraceWriter
 
 EXIT_TIMEOUT = 5.0
 _COLLECTION_WAIT = 0.5
+_IN_CHILD = "this monitor belongs to the parent process"
 
-_unfinished: dict[Run, None] = {}
+_unfinished: dict[Recording, None] = {}
+_log = logging.getLogger(__name__)
 
 
-class Run:
-    """It outlives a forgotten `Monitor` just long enough to end well."""
+@dataclass(frozen=True)
+class RecordingOptions:
+    """The arguments of `Monitor`, once they have been checked."""
 
-    def __init__(self, owner: object, recorder: Recorder, delivery: Delivery | None) -> None:
-        self.recorder = recorder
-        self.delivery = delivery
+    selection: Selection
+    max_memory: int
+    output: str | os.PathLike[str] | None
+    overwrite: bool
+    on_batch: Callable[[Trace], object] | None
+    interval: float
+    waits_for_cupti: bool
+
+
+class Recording:
+    """Making one changes nothing in the process. Any thread may call it once it has started.
+
+    Its threads refer to it, and not to the `Monitor`, so it outlives a forgotten monitor just long
+    enough to end well.
+    """
+
+    def __init__(self, options: RecordingOptions) -> None:
+        self._options = options
         self._pid = os.getpid()
-        self._stopping = False
-        self._deadline = Deadline()
+        self._session = session.current()
+        has_consumer = options.output is not None or options.on_batch is not None
+        self.budget = Budget(options.max_memory, None if has_consumer else _spill_folder())
+        self.budget.allow_spilling(spill.ALLOWANCE_STEP)
+        selection = options.selection
+        decoder = SelectionDecoder(NOTHING, self.budget)
+        self.member = Member(selection, self.budget, decoder, options.waits_for_cupti)
+        self._began = self._batch_began = 0
+        self._instruments: list[instruments.Instrument] = []
+        self._builder: BatchBuilder | None = None
+        self._streamer: Streamer | None = None
+        self._finalizer: weakref.finalize[..., object] | None = None
+
+        # The locks, in the order in which they are taken.
         self._ending = new_lock()
-        self._taking = new_lock()
+        self._claiming = new_lock()
+        self._cutting = new_lock()
+        self.has_started = self._is_stopping = self._has_left = False
+        self._was_drained = False
+        self._deadline = Deadline()
+        self._first_buffer = 0  # The serial of the first that the next batch's calls may fill.
+        self._progress: tuple[object, float] = (None, 0.0)
         self._unclaimed: list[Tables] = []  # Drained, but the caller was interrupted.
         self._trace: Trace | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.has_started and not self._is_stopping and self._pid == os.getpid()
+
+    # Starting
+
+    def start(self, owner: object) -> None:
+        """Record until `stop`, or until `owner` is collected. Call `abandon` if this raises."""
+        _log.debug("Starting a recording.")
+        run_uninterrupted(self._join)
+        for instrument in self._instruments:
+            instrument.start()
         self._finalizer = weakref.finalize(owner, self._stop_forgotten)
         self._finalizer.atexit = False
         _unfinished[self] = None
         _stop_at_exit()
+        self.has_started = True
+        if self._streamer is not None:
+            self._streamer.start()
 
-    @property
-    def active(self) -> bool:
-        return not self._stopping and self._pid == os.getpid()
+    def abandon(self) -> None:
+        """Undo as much of `start` as has happened, or is still happening on another thread."""
+        self._is_stopping = True
+        Errand(self._undo_start).wait(0 if holds_a_lock() else INTERRUPTED_WAIT)
+
+    def _join(self) -> None:
+        options, selection = self._options, self._options.selection
+        with self._ending:
+            if self._is_stopping:
+                return
+            library.load()
+            # The output comes first, so that a bad one is refused before CUPTI is attached.
+            if options.output is not None or options.on_batch is not None:
+                self._streamer = Streamer(
+                    self._cut_batch, _open(options), options.on_batch, options.interval
+                )
+            if "marker" in selection.tables:
+                nvtx.route_to_cupti()
+            self._session.prepare_clock()
+            self._began = self._batch_began = clock.now_ns()
+            self._instruments = [
+                instrument(self._session, self.member, self._began)
+                for instrument in instruments.ALL
+                if instrument.kind is None or instrument.kind in selection.instruments
+            ]
+            obstacles = (instrument.detach_obstacle for instrument in self._instruments)
+            self.member.detach_obstacle = next(filter(None, obstacles), None)
+            self._builder = BatchBuilder(self._instruments, self._began, options.max_memory)
+            self._session.join(self.member)
+
+    def _undo_start(self) -> None:
+        _log.debug("Undoing a start.")
+        with self._ending:
+            if self._streamer is not None:
+                self._streamer.abandon()
+            self._deadline.shorten(0)
+            self._leave(0, detach=False)
+            self._forget()
+
+    # While recording
 
     def drain(self) -> Tables:
         """The rows that have finished since the last drain."""
         if self._pid != os.getpid():
-            return _without_rows("this monitor belongs to the parent process")
+            return _without_rows(_IN_CHILD)
         if holds_a_lock():
             return Tables()
+        self._was_drained = True
         if not gets_signals():
-            return (self.delivery or self.recorder).take()
-        Errand(self._take).wait()
+            return self._next_batch()
+        Errand(self._drain_into_unclaimed).wait()
         return self._claim([])
 
+    def deliver(self) -> None:
+        """Send a batch to the consumers now, rather than at the next interval."""
+        if self.active and self._streamer is not None:
+            self._streamer.deliver()
+
+    def stalled_for(self) -> float:
+        """For how many seconds the oldest unfinished work has made no progress."""
+        with self._session.flushed(self.member) as backend:
+            state = backend and backend.queue.fingerprint()
+            if state is None or (backend, state) != self._progress[0]:
+                self._progress = (backend, state), time.monotonic()
+                return 0.0
+            return time.monotonic() - self._progress[1]
+
+    def held_work(self) -> Tables:
+        """The GPU work that CUPTI held back at the last flush. It still comes in a later batch."""
+        with self._session.lock:
+            if self.member.backend is None:
+                return Tables()
+            return held.decode(self.member.decoder, *self.member.backend.copy_held())
+
+    def untraced_ns(self) -> int:
+        """For how long, in all, another profiler has had CUPTI."""
+        with self._session.lock:
+            present_gap = clock.now_ns() - self.member.gap_began if self.member.gap else 0
+            return self.member.earlier_gaps_ns + present_gap
+
+    def _next_batch(self) -> Tables:
+        return self._streamer.cut_and_write() if self._streamer else self._cut_batch()
+
+    def _drain_into_unclaimed(self) -> None:
+        with self._claiming:
+            self._unclaimed.append(self._next_batch())
+
+    def _claim(self, later: list[Tables]) -> Tables:
+        claimed, self._unclaimed = self._unclaimed, []
+        parts = claimed + later
+        if len(parts) > 1:
+            return concat(parts)
+        return parts[0] if parts else Tables()
+
+    def _cut_batch(self) -> Tables:
+        """The rows that have finished since the last call. It never waits for the GPU."""
+        member, builder = self.member, self._builder
+        assert builder is not None
+        with self._cutting:
+            with self._session.lock:
+                backend = member.backend
+                builder.note_held(backend.queue.held(member.decoder.native) if backend else [])
+                first_buffer = self._first_buffer
+                self._first_buffer = backend.queue.current_serial() if backend else first_buffer
+            with self._session.flushed(member) as backend:
+                now = clock.now_ns()
+                still_held = backend.queue.held(member.decoder.native) if backend else []
+                draft = member.decoder.take()
+                # This is read after the rows: their calls may have filled any buffer up to here.
+                buffers = range(first_buffer, backend.queue.next_serial() if backend else 0)
+                draft.now, draft.is_last = now, self._has_left
+                draft.has_v2_records = member.records == "v2"
+                if member.gap:
+                    member.note(member.gap)
+                draft.health, member.problems = draft.health + member.problems, Health()
+                batch = builder.build(draft, member.calls_under_way, buffers, still_held)
+                known, member.total_health = member.total_health, member.total_health + batch.health
+            if member.total_health != known:
+                member.warn_once(str(batch.health), has_dropped=bool(batch.health.dropped))
+            info = self._info(batch, now)
+            self._batch_began = now
+            return builder.with_launchers(replace(batch, info=info), is_last=draft.is_last)
+
+    def _info(self, batch: Tables, now: int) -> Info:
+        names, workers = process.threads(process.thread_ids(batch))
+        cupti = library.load()
+        return Info(
+            records=self.member.records,
+            cupti_version=cupti.version,
+            cupti_path=cupti.path,
+            devices=process.devices(),
+            host=os.uname().nodename,
+            pid=os.getpid(),
+            rank=process.rank(),
+            start=self._batch_began,
+            end=now,
+            thread_names=names,
+            worker_threads=workers,
+        )
+
+    # Stopping
+
     def stop(self, timeout: float | None, *, detach: bool = False) -> Trace:
-        """End the run, or wait for whoever is ending it. Every caller gets the same trace."""
+        """End it, or wait for whoever is ending it. Every caller gets the same trace."""
         if self._pid != os.getpid():
-            return Trace(_without_rows("this monitor belongs to the parent process"))
+            return Trace(_without_rows(_IN_CHILD))
         if self._trace is None:
             # An earlier stop waits for on_batch, so on_batch must not wait for it in turn.
-            cannot_wait = holds_a_lock() or (self._stopping and self._is_consumer())
+            cannot_wait = holds_a_lock() or (self._is_stopping and self._is_consumer())
             errand = self._begin_stopping(timeout, detach)
             try:
                 errand.wait(0 if cannot_wait else None)
@@ -88,37 +284,57 @@ class Run:
             warn(f"The monitor did not stop cleanly: {error!r}")
 
     def _is_consumer(self) -> bool:
-        return self.delivery is not None and self.delivery.is_caller()
+        return self._streamer is not None and self._streamer.is_caller()
 
     def _begin_stopping(self, timeout: float | None, detach: bool) -> Errand:
         self._deadline.shorten(timeout)
         context, by_consumer = _driver.current_context(), self._is_consumer()
-        self._stopping = True
+        self._is_stopping = True
         return Errand(lambda: self._end(context, detach, by_consumer))
 
     def _end(self, context: int, detach: bool, by_consumer: bool) -> None:
         with self._ending:
             if self._trace is not None:
                 return
+            _log.debug("Stopping a recording.")
             try:
-                self.recorder.finish(self._deadline, context, detach=detach)
+                self._leave(context, detach=detach)
             finally:
-                if self.delivery is not None and not by_consumer:
-                    self.delivery.send_last(self._deadline)
-                with self._taking:
-                    last = self.delivery.finish() if self.delivery else self.recorder.take()
-                    self._trace = Trace(self._claim([last]))
-                self._finalizer.detach()
-                _unfinished.pop(self, None)
+                if self._streamer is not None and not by_consumer:
+                    self._streamer.send_last(self._deadline)
+                with self._claiming:
+                    self._trace = Trace(
+                        self._claim([self._last_batch()]), is_part=self._was_drained
+                    )
+                self._forget()
+                _log.debug("Stopped: %s.", self._trace.health)
 
-    def _take(self) -> None:
-        with self._taking:
-            self._unclaimed.append((self.delivery or self.recorder).take())
+    def _leave(self, context: int, *, detach: bool) -> None:
+        with self._cutting:
+            for instrument in self._instruments:
+                if not instrument.follows_gpu:
+                    instrument.stop()
+        try:  # This is outside the lock, so that a drain does not wait for the GPU meanwhile.
+            self._session.leave(self.member, self._deadline, context, detach=detach)
+        finally:
+            with self._cutting:
+                self._has_left = True
+                for instrument in self._instruments:
+                    if instrument.follows_gpu:
+                        instrument.stop()
 
-    def _claim(self, later: list[Tables]) -> Tables:
-        claimed, self._unclaimed = self._unclaimed, []
-        parts = claimed + later
-        return concat(parts) if len(parts) > 1 else parts[0] if parts else Tables()
+    def _last_batch(self) -> Tables:
+        """What no consumer got. After streaming, it has the health and the span of the whole."""
+        if self._streamer is None:
+            return self._cut_batch()
+        rest = self._streamer.finish()
+        health = self.member.total_health + self._streamer.problems
+        return replace(rest, health=health, info=replace(rest.info, start=self._began))
+
+    def _forget(self) -> None:
+        if self._finalizer is not None:
+            self._finalizer.detach()
+        _unfinished.pop(self, None)
 
     def _stop_forgotten(self) -> None:
         if self.active:
@@ -128,16 +344,30 @@ class Run:
                 errand.wait(0 if holds_a_lock() else _COLLECTION_WAIT)
 
 
+def _open(options: RecordingOptions) -> TraceWriter | None:
+    if options.output is None:
+        return None
+    from cuda_monitor.formats.saved.streaming import TraceWriter
+
+    return TraceWriter(options.output, overwrite=options.overwrite)
+
+
+def _spill_folder() -> str:
+    """/var/tmp is on a disk, where /tmp is often in memory itself."""
+    folders = filter(None, [os.environ.get("TMPDIR"), "/var/tmp", "/tmp"])
+    return next((folder for folder in folders if os.access(folder, os.W_OK | os.X_OK)), os.curdir)
+
+
 def _without_rows(note: str) -> Tables:
     return Tables(health=Health(notes=(note,)))
 
 
 def _stop_all() -> None:
-    runs = list(_unfinished)
-    for run in runs:
-        run._deadline.shorten(EXIT_TIMEOUT)
-    for run in runs:
-        run.stop_quietly()
+    recordings = list(_unfinished)
+    for recording in recordings:
+        recording._deadline.shorten(EXIT_TIMEOUT)
+    for recording in recordings:
+        recording.stop_quietly()
 
 
 _finalizing_pid = 0
@@ -145,7 +375,7 @@ _finalizing_pid = 0
 
 def _stop_at_exit() -> None:
     global _finalizing_pid
-    # Registered anew, to run before the handlers of whatever has been imported since.
+    # It is registered anew so as to run before the handlers of whatever has been imported since.
     atexit.unregister(_stop_all)
     atexit.register(_stop_all)
     # A forked multiprocessing worker runs its own finalizers in place of atexit's.

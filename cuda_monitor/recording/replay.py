@@ -17,12 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cuda_monitor._native.buffers.memory import Budget
-from cuda_monitor._native.decode.decoder import BUFFER_SLACK
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.cupti._values import parse_layout
 from cuda_monitor.recording import selection
-from cuda_monitor.recording.sink import Sink
-from cuda_monitor.tables import Device, Info, StringsBuilder, Tables
+from cuda_monitor.recording.batches.builder import SelectionDecoder
+from cuda_monitor.tables import Device, Info, Tables
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,11 @@ class Capture:
 
     def decode(self, kinds: selection.Kinds = "default") -> Tables:
         """Run the buffers through the decoder that live ones go through."""
-        sink = Sink(selection.parse(kinds), Budget(sys.maxsize))
+        decoder = SelectionDecoder(selection.parse(kinds), Budget(sys.maxsize))
         for data, layout in self.buffers:
-            sink.decoder.replay(data + bytes(BUFFER_SLACK), layout, self.strings)
-        strings = StringsBuilder()
-        arrays, tidy, health = sink.take(strings)
+            decoder.replay(data, layout, self.strings)
         info = Info(self.records, self.cupti_version, devices=(Device(0, self.device),))
-        return Tables.build(arrays, strings.build(), health, info, tidy=tidy)
+        return decoder.take().tables(info)
 
 
 def _string_pointers(data: bytes, words: array[int]) -> Iterator[int]:

@@ -7,21 +7,37 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
+import numpy as np
+
 from cuda_monitor._errors import UsageError
 from cuda_monitor._support import unknown_name
 from cuda_monitor.cupti._enums import ActivityKind, KernelFieldIds
 from cuda_monitor.cupti._records import FAMILIES, FAMILY_OF, Family
 from cuda_monitor.cupti._values import Named, member
+from cuda_monitor.recording import instruments
 from cuda_monitor.tables import schema
 
 Kinds = Named | Iterable[Named] | Mapping[Any, Named | Iterable[Named] | None]
 
-PRESETS = ("gpu", "lean", "default", "graph", "full")
+NODE_TABLES = ("kernels", "memcpys", "memsets")
+"""The tables that the nodes of a graph go into."""
+
+_PRESET_TABLES = {
+    "gpu": NODE_TABLES,
+    # Tracing a memset delays the GPU several times as long as tracing a kernel does.
+    "lean": ("kernels", "memcpys", "api_calls", "overhead"),
+    "default": (*NODE_TABLES, "api_calls", "overhead"),
+    "graph": (*NODE_TABLES, "api_calls", "overhead", "graph_trace"),
+}
+PRESETS = (*_PRESET_TABLES, "full")
 NVTX_COLUMNS = ("flags", "timestamp", "id", "thread_id", "name_id", "domain_id")
 
 # These change how graphs are traced, or need configuring, so "full" leaves them out.
 _NOT_IN_FULL = ("graph_trace", "device_graph_trace", "unified_memory_counter")
-_NAMES = (*PRESETS, *schema.NAMES, *(kind.name.lower() for f in FAMILIES for kind in f.kinds))
+# Scopes are always recorded, so naming "task_runs" selects nothing more.
+_INSTRUMENT_KINDS = ("task_runs", *(each.kind for each in instruments.ALL if each.kind))
+_CUPTI_KINDS = [kind.name.lower() for family in FAMILIES for kind in family.kinds]
+_NAMES = (*PRESETS, *_INSTRUMENT_KINDS, *schema.NAMES, *_CUPTI_KINDS)
 
 
 @dataclass(frozen=True)
@@ -38,36 +54,65 @@ class Choice:
         return Choice(*(mine | theirs for mine, theirs in pairs))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Selection:
     """Everything that one monitor records."""
 
-    tables: dict[str, Choice] = field(default_factory=dict)
+    tables: Mapping[str, Choice] = field(default_factory=dict)
+    instruments: frozenset[str] = frozenset()
+    """The kinds that come from instruments rather than from CUPTI."""
     all_calls: bool = False
     """Every API call but the noisy ones, rather than the essential ones alone."""
-    nvtx: bool = False
     keep_markers: bool = False
-    counters: bool = False
+    """Whether NVTX's raw markers stay in the trace, besides the ranges that they make."""
 
-    @property
-    def kinds(self) -> set[ActivityKind]:
-        return {kind for choice in self.tables.values() for kind in choice.kinds}
+    # These follow from the tables.
+    kinds: frozenset[ActivityKind] = field(init=False)
+    required_kinds: frozenset[ActivityKind] = field(init=False)
+    dtypes: Mapping[str, np.dtype[Any]] = field(init=False)
+    fields: Mapping[ActivityKind, list[int]] = field(init=False)
+    """The field ids that each kind's columns need, in the order of the columns."""
+    has_usual_gpu_work: bool = field(init=False)
+    """Whether kernels, copies and memsets are all there, with at least their usual columns."""
 
-    def is_required(self, kind: ActivityKind) -> bool:
-        return any(kind in choice.required_kinds for choice in self.tables.values())
+    def __post_init__(self) -> None:
+        choices = self.tables.values()
+        dtypes = {table: schema.dtype(table, c.columns) for table, c in self.tables.items()}
+        kinds = frozenset(kind for choice in choices for kind in choice.kinds)
+        vars(self).update(
+            kinds=kinds,
+            required_kinds=frozenset(kind for choice in choices for kind in choice.required_kinds),
+            dtypes=dtypes,
+            fields={kind: _field_ids(kind, dtypes[FAMILY_OF[kind].table]) for kind in kinds},
+            has_usual_gpu_work=all(
+                self.tables.get(table, Choice()).columns >= set(schema.usual_columns(table))
+                for table in NODE_TABLES
+            ),
+        )
 
-    def fields(self, kind: ActivityKind) -> list[int]:
-        """The field ids that a kind's columns need, in the order of the columns."""
-        family = FAMILY_OF[kind]
-        choice = self.tables.get(family.table, Choice())
-        # CUPTI keeps this order. The device id fills the hole after a record's 4-byte kind.
-        ordered = schema.dtype(family.table, choice.columns).names or ()
-        names = sorted(ordered, key=lambda name: name != "device_id")
-        recipes = [family.columns[name] for name in (*names, "cbid") if name in family.columns]
-        guards = [recipe.guard for recipe in recipes if recipe.guard is not None]
-        if family.table == "kernels" and "name_id" in names:
-            guards.append(KernelFieldIds.CORRELATION_ID)  # To put a stale name right.
-        return list(dict.fromkeys([*(recipe.field for recipe in recipes), *guards]))
+
+def _field_ids(kind: ActivityKind, dtype: np.dtype[Any]) -> list[int]:
+    family = FAMILY_OF[kind]
+    # CUPTI keeps this order. The device id fills the hole after a record's 4-byte kind.
+    names = sorted(dtype.names or (), key=lambda name: name != "device_id")
+    recipes = [family.columns[name] for name in (*names, "cbid") if name in family.columns]
+    guards = [recipe.guard for recipe in recipes if recipe.guard is not None]
+    if family.table == "kernels" and "name_id" in names:
+        guards.append(KernelFieldIds.CORRELATION_ID)  # A stale name is put right by this id.
+    return list(dict.fromkeys([*(recipe.field for recipe in recipes), *guards]))
+
+
+NOTHING = Selection()
+
+
+@dataclass
+class _Wishes:
+    """A selection in the making."""
+
+    tables: dict[str, Choice] = field(default_factory=dict)
+    instruments: set[str] = field(default_factory=set)
+    all_calls: bool = False
+    keep_markers: bool = False
 
     def add(self, table: str, choice: Choice) -> None:
         self.tables[table] = self.tables.get(table, Choice()) | choice
@@ -81,56 +126,55 @@ def parse(kinds: Kinds) -> Selection:
         requests = [(item, None) for item in _as_list(kinds)]
     if not requests:
         raise UsageError(f"No kinds were selected. Name some, or a preset: {', '.join(PRESETS)}.")
-    selection = Selection()
+    wishes = _Wishes()
     for name, fields in requests:
         word = name.lower() if isinstance(name, str) else None
         if word is not None and word not in _NAMES:
             raise unknown_name("kind or preset", name, _NAMES)
-        if word not in (*PRESETS, "ranges", "task_runs", "counters"):
-            _add_kind(selection, word or member(ActivityKind, name), fields)
+        if word is None or word not in (*PRESETS, *_INSTRUMENT_KINDS):
+            _add_kind(wishes, word or member(ActivityKind, name), fields)
         elif fields is not None:
             raise UsageError(f"{name!r} has no fields to select: map it to None.")
         elif word in PRESETS:
-            _add_preset(selection, word)
+            _add_preset(wishes, word)
         else:
-            selection.counters |= word == "counters"
-            selection.nvtx |= word == "ranges"
-    if selection.nvtx:
-        selection.add("marker", Choice(_kinds_of("marker"), frozenset(NVTX_COLUMNS)))
-    return selection
+            wishes.instruments.add(word)
+    if "ranges" in wishes.instruments:
+        wishes.add("marker", Choice(kinds_of("marker"), frozenset(NVTX_COLUMNS)))
+    chosen = frozenset(wishes.instruments)
+    return Selection(wishes.tables, chosen, wishes.all_calls, wishes.keep_markers)
 
 
 def _as_list(items: Named | Iterable[Named]) -> list[Named]:
     return [items] if isinstance(items, str) or not isinstance(items, Iterable) else list(items)
 
 
-def _kinds_of(table: str) -> frozenset[ActivityKind]:
+def kinds_of(table: str) -> frozenset[ActivityKind]:
+    """The CUPTI kinds whose records go into a table."""
     # KERNEL, unlike CONCURRENT_KERNEL, makes the GPU run kernels one at a time.
     kinds = {kind for family in FAMILIES if family.table == table for kind in family.kinds}
     return frozenset(kinds - {ActivityKind.KERNEL})
 
 
-def _add_preset(selection: Selection, preset: str) -> None:
-    # Tracing a memset delays the GPU several times as long as tracing a kernel does.
-    tables = ["kernels", "memcpys", *["memsets"] * (preset != "lean")]
+def _add_preset(wishes: _Wishes, preset: str) -> None:
+    tables = list(_PRESET_TABLES.get(preset, ()))
     required = {ActivityKind.CONCURRENT_KERNEL, ActivityKind.GRAPH_TRACE}
     if preset != "gpu":
-        tables += ["api_calls", "overhead", *["graph_trace"] * (preset == "graph")]
-        selection.nvtx = True
+        wishes.instruments.add("ranges")
     if preset == "full":
         tables = [family.table for family in FAMILIES if family.table not in _NOT_IN_FULL]
-        selection.all_calls = selection.keep_markers = True
+        wishes.all_calls = wishes.keep_markers = True
     for table in tables:
         columns = schema.columns(table) if preset == "full" else schema.usual_columns(table)
-        kinds = _kinds_of(table)
-        selection.add(table, Choice(kinds, frozenset(columns), kinds & required))
+        kinds = kinds_of(table)
+        wishes.add(table, Choice(kinds, frozenset(columns), kinds & required))
 
 
 def _add_kind(
-    selection: Selection, name: str | ActivityKind, fields: Named | Iterable[Named] | None
+    wishes: _Wishes, name: str | ActivityKind, fields: Named | Iterable[Named] | None
 ) -> None:
     if isinstance(name, str) and (name in schema.NAMES or name == "kernel"):
-        kinds = _kinds_of(schema.canonical(name))
+        kinds = kinds_of(schema.canonical(name))
     else:
         kinds = frozenset([member(ActivityKind, name)])
     if not kinds <= FAMILY_OF.keys():
@@ -146,9 +190,9 @@ def _add_kind(
         if not columns:
             raise UsageError(f"No fields were selected for {table}. Name some, or pass 'all'.")
         choice = replace(choice, columns=columns, required_columns=columns)
-    selection.add(table, choice)
-    selection.all_calls |= table == "api_calls"
-    selection.keep_markers |= table == "marker"
+    wishes.add(table, choice)
+    wishes.all_calls |= table == "api_calls"
+    wishes.keep_markers |= table == "marker"
 
 
 def _columns(families: list[Family], wanted: Named) -> list[str]:

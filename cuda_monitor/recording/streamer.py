@@ -1,4 +1,4 @@
-"""`Delivery`: the background thread that hands batches to `on_batch` and to the output."""
+"""`Streamer`: the background thread that hands batches to `on_batch` and to the output."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from cuda_monitor import _checks
 from cuda_monitor._support import warn
 from cuda_monitor.recording.interrupts import Deadline, new_lock
-from cuda_monitor.recording.recorder import Recorder
 from cuda_monitor.tables import Health, Tables, concat
 from cuda_monitor.trace import Trace
 
@@ -20,17 +20,18 @@ if TYPE_CHECKING:
 _LEAST_PATIENCE = 5.0
 
 
-class Delivery:
-    """Drains a recorder every `interval` seconds. No failure of a consumer stops recording."""
+class Streamer:
+    """Cuts a batch every `interval` seconds. No failure of a consumer stops recording."""
 
     def __init__(
         self,
-        recorder: Recorder,
+        cut_batch: Callable[[], Tables],
         writer: TraceWriter | None,
         on_batch: Callable[[Trace], object] | None,
         interval: float,
     ) -> None:
-        self._recorder = recorder
+        self.problems = Health()
+        self._cut_batch = cut_batch
         self._writer = writer
         self._on_batch = on_batch
         self._interval = interval
@@ -40,7 +41,18 @@ class Delivery:
         self._unwritten: list[Tables] = []
         self._reported: set[type[BaseException]] = set()
         self._thread = threading.Thread(target=self._run, name="cuda-monitor-batches", daemon=True)
+
+    def start(self) -> None:
+        """Begin to send batches."""
         self._thread.start()
+
+    def abandon(self) -> None:
+        """For a start that failed: send nothing, and leave the output as it was."""
+        self._stopping.set()
+        with self._writing:
+            writer, self._writer, self._on_batch = self._writer, None, None
+            if writer is not None:
+                writer.abandon()
 
     def deliver(self) -> None:
         """Send a batch now. With no consumer left, rows stay in the monitor."""
@@ -49,25 +61,26 @@ class Delivery:
                 on_batch = self._on_batch
                 if on_batch is None and self._writer is None:
                     return
-                batch = self.take(keep_if_unwritten=on_batch is None)
+                batch = self.cut_and_write(keep_if_unwritten=on_batch is None)
             try:
                 if on_batch is not None:
-                    on_batch(Trace(batch))
+                    _checks.finished("on_batch", on_batch(Trace(batch, is_part=True)))
             except BaseException as error:
                 if type(error) not in self._reported:
                     self._reported.add(type(error))
                     warn(f"on_batch raised {error!r}. Recording and later batches go on.")
 
-    def take(self, *, keep_if_unwritten: bool = False) -> Tables:
-        """A batch, which is written to the output too."""
+    def cut_and_write(self, *, keep_if_unwritten: bool = False) -> Tables:
+        """Cut a batch, and write it to the output before returning it."""
         with self._writing:
-            batch = self._recorder.take()
+            batch = self._cut_batch()
             if self._writer is not None:
                 try:
                     self._writer.write(batch)
                 except Exception as error:
                     self._stop_writing(error)
-                    self._unwritten += [batch] * keep_if_unwritten
+                    if keep_if_unwritten:
+                        self._unwritten.append(batch)
             return batch
 
     def is_caller(self) -> bool:
@@ -77,17 +90,18 @@ class Delivery:
     def send_last(self, deadline: Deadline) -> None:
         """Have the thread send the last batch and end. A consumer that is stuck is left behind."""
         self._stopping.set()
-        self._thread.join(_LEAST_PATIENCE)
+        if self._thread.is_alive():
+            self._thread.join(_LEAST_PATIENCE)
         while self._thread.is_alive() and not deadline.has_passed:
             self._thread.join(0.05)
 
     def finish(self) -> Tables:
-        """Close the output, and return what no consumer got, with the run's total health."""
+        """Close the output, and return what no consumer got."""
         self._stopping.set()
         with self._writing:
             # The thread is still there if on_batch is stuck, or is what called stop().
             on_batch, self._on_batch = self._on_batch, None
-            rest = self.take()
+            rest = self.cut_and_write()
             if self._writer is not None and on_batch is None:
                 rest = replace(rest, arrays={k: rows[:0] for k, rows in rest.arrays.items()})
             if self._writer is not None:
@@ -96,9 +110,7 @@ class Delivery:
                 except Exception as error:
                     self._stop_writing(error)
                 self._writer = None
-            rest = concat([*self._unwritten, rest]) if self._unwritten else rest
-        info = replace(rest.info, start=self._recorder.began)
-        return replace(rest, health=self._recorder.total_health, info=info)
+            return concat([*self._unwritten, rest]) if self._unwritten else rest
 
     def _run(self) -> None:
         stopping = False
@@ -112,7 +124,7 @@ class Delivery:
     def _stop_writing(self, error: Exception) -> None:
         writer, self._writer = self._writer, None
         warn(f"Writing the trace failed and has stopped; recording goes on in memory: {error}")
-        self._recorder.total_health += Health(notes=(f"writing the output failed: {error}",))
+        self.problems += Health(notes=(f"writing the output failed: {error}",))
         with suppress(Exception):
             assert writer is not None
             writer.close()

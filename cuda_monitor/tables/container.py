@@ -140,6 +140,17 @@ def join(table: str, parts: Sequence[Rows]) -> Rows:
     return rows
 
 
+def with_columns(table: str, rows: Rows, names: Collection[str]) -> Rows:
+    """The rows with only those of their columns that are among `names`."""
+    present = set(rows.dtype.names or ())
+    if present.issubset(names):
+        return rows
+    kept = np.zeros(len(rows), schema.dtype(table, present.intersection(names)))
+    for name in kept.dtype.names or ():
+        kept[name] = rows[name]
+    return kept
+
+
 def renumber(table: str, rows: Rows, ids: NDArray[np.uint32]) -> None:
     """Replace, in place, each string id `i` in `rows` by `ids[i]`."""
     if (ids != np.arange(len(ids))).any():

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import _locate, library
+from cuda_monitor.cupti import library
 from tests.standin import CLASSIC, CUPTI_12, V2
 from tests.standin.isolation import isolated
 
@@ -32,9 +32,9 @@ def install(site, files, driver=13000):
     del os.environ[OVERRIDE]
     os.environ["STANDIN_DRIVER_VERSION"] = str(driver)
     sys.path[:] = [str(site), *(entry for entry in sys.path if "-packages" not in entry)]
-    folders = _locate._folders
+    folders = library._folders
     mock.patch.object(
-        _locate, "_folders", lambda major: (path for path in folders(major) if site in path.parents)
+        library, "_folders", lambda major: (path for path in folders(major) if site in path.parents)
     ).start()
     ctypes.CDLL(str(stand_in("libcuda.so.1")))
 
@@ -46,7 +46,11 @@ def torch_for(cuda):
 @isolated(V2, CLASSIC, CUPTI_12)
 def test_the_named_library_is_opened_once(gpu):
     found = library.load()
-    releases = {V2: ("13.4", True), CLASSIC: ("13.0", False), CUPTI_12: ("12 (API 26)", False)}
+    releases = {
+        V2: ("13.5 Update 1", True),
+        CLASSIC: ("13.0 Update 1", False),
+        CUPTI_12: ("12.8", False),
+    }
     assert (found.release, found.has_v2_records) == releases[gpu.settings.version]
     assert found.path == str(stand_in())
     assert OVERRIDE in found.reason
@@ -75,7 +79,7 @@ def test_the_choice_among_installed_copies(tmp_path, extra, driver, chosen, reas
     found = library.load()
     assert found.path == str(tmp_path / chosen)
     assert reason in found.reason
-    assert _locate.loaded() == [found.path]
+    assert library.loaded_copies() == [found.path]
 
 
 @isolated(V2)
@@ -98,7 +102,7 @@ def test_a_copy_too_new_for_the_driver_is_not_loaded(tmp_path, driver, fix):
     install(tmp_path, {WHEEL_13: None}, driver)
     with pytest.raises(cm.UnavailableError, match=fix):
         library.load()
-    assert _locate.loaded() == []
+    assert library.loaded_copies() == []
 
 
 @isolated(V2)
@@ -113,7 +117,7 @@ def test_an_unusable_library_is_explained_and_can_be_put_right(gpu, tmp_path):
     ):
         os.environ[OVERRIDE] = str(path)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_locate, "loaded", list)
+            patch.setattr(library, "loaded_copies", list)
             with pytest.raises(cm.UnavailableError, match=message):
                 library.load()
     gpu.fail("cuptiGetVersion", cm.cupti.Result.SUCCESS)
@@ -135,4 +139,4 @@ def test_without_a_driver_cupti_is_never_loaded():
         with pytest.raises(cm.UnavailableError, match="No NVIDIA driver"):
             call()
     assert not monitor.active
-    assert _locate.loaded() == []
+    assert library.loaded_copies() == []

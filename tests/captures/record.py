@@ -9,37 +9,38 @@ from contextlib import suppress
 from pathlib import Path
 
 from cuda_monitor import CuptiError, cupti
-from cuda_monitor._native.buffers.queue import Collector
+from cuda_monitor._native.buffers.queue import BufferQueue
 from cuda_monitor.cli.demo_workload import Workload
 from cuda_monitor.cupti import _classic
-from cuda_monitor.recording import layouts, process, selection
+from cuda_monitor.recording import process, selection
 from cuda_monitor.recording.replay import Capture
 from cuda_monitor.recording.session.backend import DUMPED
+from cuda_monitor.recording.session.classic import classic_layout
 
 
 def record(preset):
     library = cupti.library.load()
     workload = Workload()
     chosen = selection.parse(preset)
-    collector = Collector(64 << 20)
+    queue = BufferQueue(64 << 20)
     layout = None
     if library.has_v2_records:
         subscriber = cupti.Subscriber()
         subscriber.set_user_defined_records()
         subscriber.set_attribute("thread_id_type", cupti.ThreadIdType.SYSTEM)
-        subscriber.set_buffer_callbacks(*collector.callbacks["v2"])
+        subscriber.set_buffer_callbacks(*queue.callbacks["v2"])
     else:
-        layout = layouts.classic_layout(_classic.record_size)
-        _classic.register_callbacks(*collector.callbacks["classic"])
+        layout = classic_layout(_classic.record_size)
+        _classic.register_callbacks(*queue.callbacks["classic"])
     for kind in sorted(chosen.kinds):
         with suppress(CuptiError):  # Not every GPU has every kind.
             if layout is None:
-                subscriber.enable(kind, chosen.fields(kind), dump=kind in DUMPED)
+                subscriber.enable(kind, chosen.fields[kind], dump=kind in DUMPED)
             else:
                 _classic.enable(kind, dump=kind in DUMPED)
     workload.run()
     cupti.flush(forced=True)
-    buffers = [(data, layout or words) for data, words in collector.take_raw()]
+    buffers = [(data, layout or words) for data, words in queue.take_raw()]
     records = "v2" if layout is None else "classic"
     return Capture.of(records, library.version, process.devices()[0].name, buffers)
 

@@ -72,7 +72,7 @@ def test_any_rows_of_any_table_round_trip_exactly(tmp_path_factory, table, data)
 def test_context_info_and_health_survive(tmp_path, name):
     tables = select(samples.training_step(), start=T0 + 3000)
     tables = replace(tables, health=Health(1, 2, 3, ("A note.",)))
-    assert tables.context.keys() == {"api_calls", "ranges"}
+    assert tables.context.keys() == {"api_calls", "ranges", "worker_hosts"}
     formats.save(tables, tmp_path / name)
     assert_same(formats.load(tmp_path / name), tables)
     assert formats.read_info(tmp_path / name) == tables.info

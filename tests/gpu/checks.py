@@ -17,6 +17,19 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor.tables import schema
 
+WALL_CLOCK_SLACK_NS = 2_000_000
+
+
+def untimely_work(tables, since, until):
+    """A sentence for each table with GPU work outside these two readings of the wall clock."""
+    for table in schema.GPU_TABLES:
+        rows = tables[table]
+        if len(rows) and {"start", "end"} <= set(rows.dtype.names):
+            # Rows are in order. Reading them all would spoil the tests that measure memory.
+            early, late = since - rows["start"][0], rows["end"][-10_000:].max() - until
+            if max(early, late) > WALL_CLOCK_SLACK_NS:
+                yield f"{table} begin {early:,} ns too early, or end {late:,} ns too late"
+
 
 def counts(trace, kind="kernels"):
     """`{name: number of rows}` for one table."""
@@ -90,10 +103,10 @@ def monitor_warnings():
     texts += [str(each.message) for each in caught if each.category is cm.MonitorWarning]
 
 
-def resident_bytes():
-    """The host memory that this process holds."""
+def resident_bytes(field="VmRSS"):
+    """The host memory that this process holds or, with "VmHWM", has held at most."""
     with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmRSS:"))
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith(f"{field}:"))
 
 
 def in_thread(function, *arguments):

@@ -12,7 +12,8 @@ stands for the one that the package picks by itself. The marker's options:
 
 A test that takes a `libcupti` argument gets its `machine.Libcupti`. The process is another pytest
 that runs this one test, and it must also exit cleanly. What passing tests print is listed at the
-end of the report.
+end of the report. Every trace that a test gets, from a monitor or a file, must have its GPU times
+between the start of the test and the present, by the wall clock.
 """
 
 import json
@@ -23,9 +24,11 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -209,6 +212,23 @@ class Child(PerLibcupti):
 
     def pytest_collection_modifyitems(self, items):
         items[:] = [item for item in items if item.nodeid == self.test]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        from cuda_monitor.trace import Trace
+        from tests.gpu.checks import untimely_work
+
+        began, make_trace, problems = time.time_ns(), Trace.__init__, []
+
+        def make_and_check(trace, tables, **options):
+            make_trace(trace, tables, **options)
+            problems.extend(untimely_work(tables, began, time.time_ns()))
+
+        # Traces are made on the monitor's threads too, where an assertion would go unseen.
+        with mock.patch.object(Trace, "__init__", make_and_check):
+            result = yield
+        assert not problems, problems[:3]
+        return result
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report):

@@ -10,6 +10,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from cuda_monitor.cupti.quirks import Quirk
+
 ROOT = Path(__file__).parents[2]
 DEFAULT = "default"
 
@@ -36,12 +38,15 @@ class Libcupti:
 
     @property
     def has_v2(self):
-        return self.version >= 130300
+        return not self.has(Quirk.NO_V2_RECORDS)
+
+    def has(self, quirk):
+        return quirk.first <= self.version <= quirk.last
 
     @property
     def has_graph_limit(self):
         """12.9 and 13.0.0 cannot trace graphs for long, unless they were attached before CUDA."""
-        return self.version in (27, 28, 130000)
+        return self.has(Quirk.GRAPH_BUFFER_REUSE)
 
     @property
     def records(self):

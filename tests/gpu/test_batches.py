@@ -57,7 +57,8 @@ def test_an_exception_in_on_batch_is_reported_and_stops_nothing(capfd):
 
 @pytest.mark.gpu(many_nodes=True)
 @pytest.mark.parametrize("consumer", ["none", "stalled"])
-def test_past_the_memory_bound_records_are_dropped_and_counted(consumer):
+def test_past_the_memory_bound_records_are_dropped_and_counted(consumer, monkeypatch):
+    monkeypatch.setattr("cuda_monitor.recording.recording._spill_folder", lambda: "/proc")
     bound, launched = 8 << 20, 400_000
     gpu = Gpu()
     graph = gpu.graph(1000 * ["tiny"])
@@ -73,7 +74,7 @@ def test_past_the_memory_bound_records_are_dropped_and_counted(consumer):
         for _ in range(launched // 20_000):
             graph.replay(20)
             gpu.sync()
-            most = max(most, m._memory_used())
+            most = max(most, m._recording.budget.used)
         resume.set()
     health = m.trace.health
     delivered = sum(len(batch.kernels) for batch in [*batches, m.trace])

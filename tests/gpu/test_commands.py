@@ -3,7 +3,7 @@
 import pytest
 from cuda.bindings import driver
 
-from cuda_monitor.cupti import library
+from cuda_monitor.cupti import library, quirks
 from tests.gpu.checks import run_python
 from tests.gpu.workloads import check
 
@@ -29,3 +29,13 @@ def test_doctor_names_the_device_and_the_libcupti(libcupti):
     assert device_name() in done.stdout
     assert f"{library.load().path}, CUPTI" in done.stdout
     assert f"with {libcupti.records} records" in done.stdout
+    assert f"CUPTI {quirks.release_name(libcupti.version)}\n" in done.stdout
+    words = " ".join(done.stdout.split())
+    assert all((quirk.symptom in words) == libcupti.has(quirk) for quirk in quirks.Quirk)
+
+
+def test_a_driver_without_a_gpu_is_called_that(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "finds no GPU" in run_python("-m", "cuda_monitor", "doctor", status=1).stdout
+    done = run_python("-c", "import cuda_monitor as cm; cm.Monitor().start()", status=1)
+    assert "finds no GPU" in done.stderr.splitlines()[-1]

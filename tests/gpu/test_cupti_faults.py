@@ -8,6 +8,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import flush
+from cuda_monitor.cupti.quirks import Quirk
 from tests.gpu.checks import (
     assert_recorded,
     assert_recording_works,
@@ -98,7 +99,7 @@ def test_tracing_many_whole_graphs_never_harms_the_context(libcupti):
 
 
 @pytest.mark.gpu(timeout=45)
-def test_graph_level_tracing_starts_while_other_threads_replay_older_graphs():
+def test_graph_level_tracing_starts_while_other_threads_replay_older_graphs(libcupti):
     gpu = Gpu()
     replays = [partial(gpu.graph(["node", "node"]).replay, stream=gpu.new_stream()) for _ in "ab"]
     with repeating(*replays) as calls, monitor_warnings():
@@ -107,15 +108,16 @@ def test_graph_level_tracing_starts_while_other_threads_replay_older_graphs():
                 before = sum(calls)
                 while sum(calls) < before + 10:
                     time.sleep(0.001)
-            assert "graph-level" in str(monitor.trace.health)
+            if libcupti.has(Quirk.OLD_GRAPHS):
+                assert "graph-level" in str(monitor.trace.health)
+            else:
+                assert len(monitor.trace["graph_trace"]) >= 8
     assert gpu.count() == 2 * sum(calls)
     assert_recording_works(gpu)
 
 
 @pytest.mark.parametrize("kinds", ["default", ("kernels", "api_calls")], ids=["default", "calls"])
-def test_flushes_that_interrupt_launching_threads(kinds, libcupti):
-    if libcupti.has_v2:
-        pytest.skip("v2 records need per-thread buffers, which such flushes can break")
+def test_flushes_that_interrupt_launching_threads(kinds):
     gpu = Gpu()
     launchers = [partial(gpu.launch, stream=gpu.new_stream()) for _ in range(3)]
     cores = sorted(os.sched_getaffinity(0))

@@ -7,17 +7,18 @@ import time
 
 import numpy as np
 import pytest
+from cuda.bindings import driver
 
 import cuda_monitor as cm
 from tests.gpu.checks import counts, named, repeating
-from tests.gpu.workloads import Gpu
+from tests.gpu.workloads import Gpu, check
 
 
 def reports(folder, reason):
     return [path.read_text() for path in sorted(folder.glob(f"dump-*-{reason}/report.txt"))]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(cupti12=True)
 def test_a_spinning_kernel_is_named_while_it_runs(tmp_path):
     gpu = Gpu()
     options = {"dump_dir": tmp_path, "hang_timeout": 1.5, "dump_signal": signal.SIGUSR1}
@@ -40,6 +41,7 @@ def test_a_spinning_kernel_is_named_while_it_runs(tmp_path):
     assert gpu.count() == 22
     stats = watch.stats()
     assert stats["count"][stats["name"] == "afterwards"].tolist() == [7], stats
+    assert stats["total_ns"][stats["name"] == "endless"][0] > 5.9e9, "the report cost it its times"
 
 
 @pytest.mark.gpu(exclusive=True)
@@ -122,3 +124,33 @@ def test_matmuls_read_as_compute_and_copies_as_dram():
     assert copy["dram_throughput"] > 0.5, table
     assert copy["tensor_activity"] < 0.05, table
     assert 30 < np.max(trace["environment"]["power"], initial=0) / 1000 < 2000
+
+
+@pytest.mark.gpu(exclusive=True, cupti12=True)
+@pytest.mark.parametrize("work", ["long kernels", "memsets"])
+def test_a_gpu_that_never_idles_reads_as_busy_throughout(work):
+    gpu = Gpu()
+    size = 8 << 30
+    memory = check(driver.cuMemAlloc(size))
+    readings = []
+    with cm.Watch(interval=0.25) as watch:
+        began = time.monotonic()
+        if work == "memsets":  # Each takes some milliseconds, and launching waits for the queue.
+            for _ in range(900):
+                check(driver.cuMemsetD8Async(memory, 0, size, gpu.stream))
+        else:
+            for _ in range(25):
+                gpu.spin(0.1)
+        while True:
+            time.sleep(0.3)
+            (device,) = watch.stats("device")
+            if not int(driver.cuStreamQuery(gpu.stream)[0]):
+                break
+            readings.append((time.monotonic() - began, device.busy_ns / 1e9, device.busy_fraction))
+    seconds, busy, fractions = np.array(readings).T
+    rates = np.diff(busy) / np.diff(seconds)
+    print(f"busy fraction {fractions.round(2)}, rate between readings {rates.round(2)}")
+    assert len(readings) > 3
+    assert rates.min() > 0.9
+    assert fractions[1:].min() > 0.9
+    assert watch.trace.health.ok, watch.trace.health

@@ -122,7 +122,7 @@ def test_nvtx_ranges_are_scopes():
         names = ["pushed", "ours", 'a "name" é', "started", "instant"]
         assert list(trace.names(trace.ranges)) == names
         assert set(trace.ranges.thread_id) == {threading.get_native_id()}
-        assert paths(trace) == 2 * ['pushed/ours/a "name" é'] + ["started"]
+        assert paths(trace) == 2 * ['pushed/ours/a "name" é'] + [""]
 
 
 @pytest.mark.gpu(once=True)

@@ -5,6 +5,7 @@ import pytest
 from cuda.bindings import driver
 
 import cuda_monitor as cm
+from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.tables import _catalog, schema
 from tests.gpu.checks import (
     assert_recorded,
@@ -93,14 +94,17 @@ def test_presets(first, mixed_work):
     check_all(*(order if first == "nodes" else order[::-1]), both_ways_at_once_are_refused)
 
 
-def test_the_graph_preset_does_not_lose_an_older_graph_in_silence(gpu):
+def test_the_graph_preset_does_not_lose_an_older_graph_in_silence(gpu, libcupti):
     graph = gpu.graph(["node", "node"])
     with monitor_warnings() as warned:
         trace = record("graph", graph.replay)
     rows = len(trace["graph_trace"]), len(trace.kernels)
     print(f"graph rows and kernels: {rows}; {warned}")
-    assert rows == (0, 2)
-    assert "graph-level" in str(warned)
+    if libcupti.has(Quirk.OLD_GRAPHS):
+        assert rows == (0, 2)
+        assert "graph-level" in str(warned)
+    else:
+        assert (rows, warned) == ((1, 0), [])
 
 
 def test_the_full_preset(gpu, mixed_work):

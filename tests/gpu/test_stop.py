@@ -10,6 +10,7 @@ import pytest
 from cuda.bindings import driver
 
 import cuda_monitor as cm
+from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.session import session
 from tests.gpu import ptx
 from tests.gpu.checks import (
@@ -100,7 +101,7 @@ def test_stop_times_out_on_an_endless_kernel_and_counts_it_as_incomplete():
 
 @pytest.mark.gpu(cupti12=False)
 def test_a_later_monitor_does_not_wait_for_a_kernel_from_before_its_start(libcupti):
-    if libcupti.version == 130000:
+    if libcupti.has(Quirk.DISABLE_DEADLOCK):
         pytest.skip("before 13.0 Update 1, turning tracing off waits for the GPU")
     gpu = Gpu()
     assert_recording_works(gpu)  # Attaching does wait.
@@ -114,7 +115,7 @@ def test_a_later_monitor_does_not_wait_for_a_kernel_from_before_its_start(libcup
 
 @pytest.mark.gpu(cupti12=False)
 def test_stop_does_not_wait_for_another_thread_s_later_work(libcupti):
-    if libcupti.version == 130000:
+    if libcupti.has(Quirk.DISABLE_DEADLOCK):
         pytest.skip("before 13.0 Update 1, tracing cannot be turned off while the GPU is busy")
     gpu = Gpu()
     side = gpu.new_stream()
@@ -221,7 +222,7 @@ def stop_many_times(kinds, seconds=4):
             time.sleep(0.003)
             began = time.monotonic()
         stops.append(time.monotonic() - began)
-        left_on += len(session.current()._sources)
+        left_on += len(session.current()._backends)
         health = monitor.trace.health
         assert health.dropped == health.unknown == 0, health
         assert "had not finished" not in str(health)

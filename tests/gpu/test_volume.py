@@ -1,6 +1,7 @@
 """Tens of millions of records. These keep the GPU busy for minutes."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,3 +70,22 @@ def test_30_million_graph_kernels_with_only_the_kernel_kind():
 @pytest.mark.gpu(exclusive=True, many_nodes=True, once=True, timeout=400)
 def test_100_million_records_with_the_default_preset():
     stream_through_drain("default", 100_000_000)
+
+
+@pytest.mark.gpu(exclusive=True, many_nodes=True, timeout=180)
+def test_14_million_kernels_under_a_default_monitor_are_all_there():
+    """They are on four streams, and so come out of order, and take more than the memory bound."""
+    gpu = Gpu()
+    graph = gpu.graph(NODES * ["tiny"], branches=4)
+    before = resident_bytes()
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    with cm.Monitor() as monitor, cm.scope("all"):
+        graph.replay(14_000_000 // NODES)
+    peak = resident_bytes("VmHWM") - before
+    kernels = monitor.trace.kernels
+    print(f"{kernels.nbytes >> 20} MiB of rows; the process grew by {peak >> 20} MiB at most")
+    assert monitor.trace.health.ok, monitor.trace.health
+    assert len(kernels) == gpu.count() == 14_000_000
+    assert peak < 1 << 30 < kernels.nbytes
+    assert (kernels.start[1:] >= kernels.start[:-1]).all()
+    assert set(monitor.trace.scopes(kernels[::100_000])) == {"all"}

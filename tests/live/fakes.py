@@ -73,35 +73,37 @@ class FakeMonitor:
         self.active = False
         self.trace = Trace(Tables())
         self.waiting = []
-        self.unfinished = []
+        self.held = Tables()
         self.stalled = 0.0
         self.polls = 0
         self._lock = threading.Lock()
 
     def feed(self, *batches):
         self.waiting += batches
-        self._deliver()
+        self.deliver()
 
     def start(self):
         self.active = True
 
     def stop(self, timeout, detach):
-        self._deliver()
+        self.deliver()
         self.active = False
         return self.trace
 
-    def _deliver(self):
+    def deliver(self):
         with self._lock:
             while self.waiting:
                 self.on_batch(Trace(self.waiting.pop(0)))
 
-    def _force_flush(self):
-        self.waiting += self.unfinished
-        self.unfinished = []
+    def held_work(self):
+        return self.held
 
-    def _stalled_for(self):
+    def untraced_ns(self):
+        return 0
+
+    def stalled_for(self):
         self.polls += 1
         return self.stalled
 
-    def _memory_used(self):
+    def memory_used(self):
         return 12345

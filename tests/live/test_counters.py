@@ -9,6 +9,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.analysis.counters import series
+from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.instruments import counters
 from tests.live.fakes import wait_for
 from tests.synthetic import Builder
@@ -77,7 +78,7 @@ class FakeCollector:
 
 @pytest.fixture
 def api(monkeypatch):
-    api = SimpleNamespace(collectors=[], error=None, device=3, path="libcupti", version=130401)
+    api = SimpleNamespace(collectors=[], error=None, device=3, path="libcupti", quirks=set())
     api.Collector = lambda device: FakeCollector(api, device)
     api.HardwareBufferAppendMode = SimpleNamespace(KEEP_LATEST=1)
     monkeypatch.setitem(sys.modules, "cupti.pm_sampling", api)
@@ -85,7 +86,7 @@ def api(monkeypatch):
     monkeypatch.setattr(counters, "ctypes", SimpleNamespace(CDLL=str))
     monkeypatch.setattr(counters, "_device_in_use", lambda: api.device)
     monkeypatch.setattr(counters, "_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(counters, "_session", counters._Session())
+    monkeypatch.setattr(counters, "_sampling", counters._SharedSampling())
     return api
 
 
@@ -133,7 +134,7 @@ def test_samples_that_are_never_taken_stay_bounded(api, monkeypatch):
     [
         ({"error": PermissionError()}, "CAP_SYS_ADMIN"),
         ({"error": RuntimeError("Already enabled.")}, r"device 3 \(Already enabled\)"),
-        ({"version": 130001}, "need CUPTI 13.2"),
+        ({"quirks": {Quirk.NO_PM_SAMPLING}}, "need CUPTI 13.2"),
     ],
 )
 def test_what_stands_in_the_way_is_named(api, change, message):

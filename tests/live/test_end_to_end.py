@@ -36,7 +36,6 @@ def test_statistics_dumps_and_a_streamed_output_all_get_every_launch(gpu, tmp_pa
 def test_a_running_kernel_is_a_hang_and_an_idle_gpu_is_not(gpu, tmp_path):
     with (
         cm.scope("job"),
-        pytest.warns(cm.MonitorWarning, match="1 incomplete"),
         cm.Watch(dump_dir=tmp_path, hang_timeout=0.2, interval=0.05) as watch,
     ):
         gpu.launch("before")
@@ -52,7 +51,8 @@ def test_a_running_kernel_is_a_hang_and_an_idle_gpu_is_not(gpu, tmp_path):
     assert "endless, launched in the scope 'job/step/reduce'" in report
     assert "in the scope 'job' since before recording began" in report
     assert re.search(r"in the scope 'step' for [\d.]+ m?s\n", report)
-    assert set(watch.stats()["name"]) == {"before", "after"}
+    assert set(watch.stats()["name"]) == {"before", "endless", "after"}
+    assert watch.trace.health.ok
 
 
 @isolated(V2)

@@ -29,7 +29,7 @@ def test_the_report_names_work_streams_scopes_and_stacks(start_watch, tmp_path, 
         flushed.kernel("queued", **UNSET, correlation_id=launch + 1 + index)
     flushed.kernel("stuck", **UNSET, correlation_id=launch)
     flushed.memcpy(**UNSET, correlation_id=99, stream_id=9, device_id=1)
-    monitor.unfinished = [flushed.tables()]
+    monitor.held = flushed.tables()
     stall(monitor, 11)
 
     report = capsys.readouterr().err
@@ -51,7 +51,7 @@ def test_each_hang_is_reported_once_with_only_its_own_kernels(start_watch, capsy
     for correlation, name in enumerate(["kernel_one", "kernel_two"], 1):
         flushed = second()
         flushed.kernel(name, **UNSET, correlation_id=correlation)
-        monitor.unfinished = [flushed.tables()]
+        monitor.held = flushed.tables()
         for seconds in (10, 50, 0):
             stall(monitor, seconds)
         report = capsys.readouterr().err

@@ -26,7 +26,7 @@ from unittest import mock
 import prometheus_client
 import cuda_monitor as cm
 from tests.live.fakes import FakeMonitor, kernels
-mock.patch("cuda_monitor.recording.monitor.Monitor", FakeMonitor).start()
+mock.patch("cuda_monitor.recording.monitor.AlwaysOnMonitor", FakeMonitor).start()
 prometheus_client.Counter("requests", "The program's own.").inc()
 """
 

@@ -15,7 +15,7 @@ import ctypes, functools, os, signal, socket, sys, threading
 import cuda_monitor as cm
 from unittest import mock
 from tests.live.fakes import FakeMonitor, kernels, steps, wait_for
-mock.patch("cuda_monitor.recording.monitor.Monitor", FakeMonitor).start()
+mock.patch("cuda_monitor.recording.monitor.AlwaysOnMonitor", FakeMonitor).start()
 folder = sys.argv[1]
 """
 

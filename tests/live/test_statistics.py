@@ -42,7 +42,7 @@ def test_quantiles_of_merged_tallies_are_within_two_percent(durations, split):
 @seeded
 @given(st.lists(st.lists(st.tuples(st.integers(1, 300), st.integers(0, 40)), min_size=1)))
 def test_busy_time_is_the_union_in_any_order(batches):
-    union = busy.BusyTime()
+    union = busy._Union(since=0)
     total = sum(union.add(*np.cumsum(batch, axis=1).T) for batch in batches)
     ticks = {t for batch in batches for start, size in batch for t in range(start, start + size)}
     assert total == len(ticks)
@@ -50,7 +50,7 @@ def test_busy_time_is_the_union_in_any_order(batches):
 
 def test_forgotten_busy_time_is_never_counted_twice(monkeypatch):
     monkeypatch.setattr(busy, "_KEPT", 2)
-    union = busy.BusyTime()
+    union = busy._Union(since=0)
     starts = np.array([10, 20, 30, 40])
     assert union.add(starts, starts + 5) == 20
     assert union.add(np.array([10]), np.array([50])) == 15

@@ -115,7 +115,7 @@ def test_on_batch_gets_each_batch_and_may_dump(start_watch, tmp_path):
 def test_a_failing_step_warns_once_and_stops_no_other(start_watch, tmp_path, monkeypatch, caplog):
     caplog.set_level("DEBUG", "cuda_monitor")
     watch, monitor = start_watch(dump_dir=tmp_path)
-    monkeypatch.setattr(watch._statistics, "add", lambda batch: 1 / 0)
+    monkeypatch.setattr(watch._statistics, "add", lambda *arguments: 1 / 0)
     with pytest.warns(cm.MonitorWarning, match="ZeroDivisionError") as caught:
         monitor.feed(kernels("a"), kernels("b", 1))
     assert len(caught) == 1

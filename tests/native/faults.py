@@ -8,20 +8,21 @@ import sys
 import threading
 
 from cuda_monitor._native.buffers.memory import Budget
-from cuda_monitor._native.buffers.queue import Collector
+from cuda_monitor._native.buffers.queue import BufferQueue
 from cuda_monitor._native.decode.decoder import BUFFER_SLACK
+from cuda_monitor._native.host.callback import SubscriberCallback
 from cuda_monitor.cupti import CallbackDomain
 from cuda_monitor.recording import selection
-from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.batches.builder import SelectionDecoder
 from tests.native.records import pack
 
 
 def report_call(details):
-    collector = Collector()
-    collector.log_calls(True)
-    function, lane = collector.callbacks["calls"]
+    callback = SubscriberCallback(BufferQueue())
+    callback.log_calls(True)
+    function, queue = callback.addresses
     parameters = ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p
-    ctypes.CFUNCTYPE(None, *parameters)(function)(lane, CallbackDomain.RUNTIME_API, 1, details)
+    ctypes.CFUNCTYPE(None, *parameters)(function)(queue, CallbackDomain.RUNTIME_API, 1, details)
 
 
 def address():
@@ -37,7 +38,7 @@ def undefined():
 
 def thread():
     """One thread rewinds, which takes no lock, while another decodes."""
-    decoder = Sink(selection.parse("gpu"), Budget(1 << 30)).decoder
+    decoder = SelectionDecoder(selection.parse("gpu"), Budget(1 << 30)).native
     data, layout = pack("memset", [{"start": 1, "end": 2}])
     arguments = data * 500_000 + bytes(BUFFER_SLACK), layout
     for _ in range(20):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 MAX_KINDS = 128
+UNFINISHED = 1 << 31
 LARGEST_STRIDE = 1 << 20
 # With no launch noted, as here, a "noted_name" is a string that needs its guard.
 STRING_READS = ("string", "noted_name")
@@ -144,11 +145,12 @@ def decode(tables, known, data, words, pointers):
     }
     unknown = 0
     while data:
-        kind = number(data)
+        kind, is_unfinished = number(data) & ~UNFINISHED, number(data) & UNFINISHED
         if kind not in layouts or len(data) < layouts[kind][0]:
             return unknown + 1
         stride, fields, readable = layouts[kind]
         record, data = data[:stride], data[stride:]
+        readable = readable and not is_unfinished
         table = tables.get(kind)
         if not readable:
             unknown += table is not None or kind not in known

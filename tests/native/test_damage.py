@@ -41,12 +41,19 @@ def test_an_unknown_kind_with_a_layout_is_stepped_over():
     assert tables.health == Health(unknown=2)
 
 
-@pytest.mark.parametrize("kind", [0, 120, 128, 0x8000000A, 0xFFFFFFFF])
+@pytest.mark.parametrize("kind", [0, 120, 128, 0xFFFFFFFF])
 def test_a_kind_without_a_layout_ends_its_own_buffer_only(kind):
     data, layout = kernels(SPANS[:1])
     tables = decode(TIMES, (data + words(kind) + data, layout), kernels(SPANS[1:]))
     assert tables["kernels"].tolist() == SPANS
     assert tables.health == Health(unknown=1)
+
+
+def test_a_record_that_was_returned_unfinished_costs_no_other():
+    data, layout = kernels(SPANS[:1])
+    unfinished = words(0x8000000A) + data[4:]
+    tables = decode(TIMES, (data + unfinished + kernels(SPANS[1:])[0], layout))
+    assert (tables["kernels"].tolist(), tables.health) == (SPANS, Health(unknown=1))
 
 
 def test_a_known_kind_that_was_not_selected_is_no_loss():

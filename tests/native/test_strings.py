@@ -9,8 +9,7 @@ from cuda_monitor._native.buffers.memory import Budget
 from cuda_monitor._native.decode.decoder import BUFFER_SLACK
 from cuda_monitor._native.decode.strings import readable
 from cuda_monitor.recording import selection
-from cuda_monitor.recording.sink import Sink
-from cuda_monitor.tables import StringsBuilder
+from cuda_monitor.recording.batches.builder import SelectionDecoder
 from tests.native.records import decode, pack, texts
 
 NAMES = {"kernels": "name"}
@@ -20,15 +19,14 @@ def named(*addresses):
     return pack("concurrent_kernel", [{"name": address} for address in addresses])
 
 
-def follow(sink, *addresses):
+def follow(decoder, *addresses):
     data, layout = named(*addresses)
-    sink.decoder.replay(data + bytes(BUFFER_SLACK), layout)
+    decoder.native.replay(data + bytes(BUFFER_SLACK), layout)
 
 
-def take_names(sink):
-    strings = StringsBuilder()
-    arrays, _, health = sink.take(strings)
-    return strings.build().take(arrays["kernels"]["name_id"]).tolist(), health
+def take_names(decoder):
+    tables = decoder.take().tables()
+    return tables.strings.take(tables["kernels"]["name_id"]).tolist(), tables.health
 
 
 @pytest.mark.parametrize(
@@ -64,19 +62,19 @@ def test_more_names_than_the_pointer_cache_holds():
 
 
 def test_a_name_is_copied_at_once_and_its_address_may_be_reused():
-    sink = Sink(selection.parse(NAMES), Budget(1 << 20))
+    decoder = SelectionDecoder(selection.parse(NAMES), Budget(1 << 20))
     memory = ctypes.create_string_buffer(16)
     for memory.value in (b"unloaded", b"loaded"):
-        follow(sink, ctypes.addressof(memory))
+        follow(decoder, ctypes.addressof(memory))
     memory.value = b"gone"
-    assert take_names(sink)[0] == ["unloaded", "loaded"]
+    assert take_names(decoder)[0] == ["unloaded", "loaded"]
 
 
 def test_a_name_too_long_for_the_budget_drops_its_record_only():
-    sink = Sink(selection.parse(NAMES), Budget(4096))
+    decoder = SelectionDecoder(selection.parse(NAMES), Budget(4096))
     names = [ctypes.create_string_buffer(text) for text in (b"x" * 5000, b"short")]
-    follow(sink, *map(ctypes.addressof, names))
-    found, health = take_names(sink)
+    follow(decoder, *map(ctypes.addressof, names))
+    found, health = take_names(decoder)
     assert (found, health.dropped) == (["short"], 1)
 
 

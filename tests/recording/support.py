@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from unittest import mock
 
 from cuda_monitor.cupti import _control
-from cuda_monitor.recording import pump
+from cuda_monitor.recording.session import session
 
 
 def flush_only_on_request():
     """For a test, in its own process, that needs records to stay together in a buffer."""
-    mock.patch.multiple(pump, _PERIOD=1000, _LONGEST_PERIOD=1000).start()
+    mock.patch.multiple(session, _FLUSH_PERIOD=1000, _LONGEST_FLUSH_PERIOD=1000).start()
 
 
 def names(trace, table="kernels"):

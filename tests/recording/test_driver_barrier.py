@@ -10,14 +10,14 @@ from unittest import mock
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti import ActivityKind, _driver, library
+from cuda_monitor.cupti import ActivityKind, _driver
 from cuda_monitor.recording.session import session
-from cuda_monitor.recording.session.backend import Source
+from cuda_monitor.recording.session.backend import Backend
 from cuda_monitor.recording.session.callbacks import Callbacks
 from tests.recording.support import counts, in_threads, note_flushes, replaying, wait_until
-from tests.recording.test_other_profilers import import_profiler, profile
-from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0, V2
+from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0, CUPTI_13_2, V2
 from tests.standin.isolation import isolated
+from tests.standin.torch_profiler import Profile, import_torch, profile_launches
 
 
 def assert_next_monitor_is_exact_and_turns_all_off(gpu):
@@ -69,7 +69,7 @@ def test_a_launch_that_slips_past_the_hold_blocks_no_later_record(gpu):
 
 
 @isolated(CUPTI_12)
-def test_the_gate_outlasts_the_monitor_that_wanted_calls(gpu):
+def test_the_barrier_outlasts_the_monitor_that_wanted_calls(gpu):
     monitor = cm.Monitor(["memcpys"]).start()
     cm.Monitor("default").start().stop()
     with cm.Monitor("gpu") as inner, replaying(gpu, linger=0.005):
@@ -94,18 +94,18 @@ def test_tracing_stays_on_if_a_call_takes_too_long(gpu):
 def test_no_flush_is_forced_for_later_work_while_tracing_stays_on(gpu):
     monitor = cm.Monitor().start()
     gpu.launch("mine")
-    disable_all, forced_flushes = Source.disable_all, note_flushes()
+    disable_all, forced_flushes = Backend.disable_all, note_flushes()
 
     def hang_and_disable(source):
         gpu.hang("later")
         disable_all(source)
 
-    mock.patch.object(Source, "disable_all", hang_and_disable).start()
+    mock.patch.object(Backend, "disable_all", hang_and_disable).start()
     trace = monitor.stop()
     assert (counts(trace), trace.health.ok) == ({"mine": 1}, True)
     assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
     assert set(forced_flushes) == {False}
-    mock.patch.object(Source, "disable_all", disable_all).start()
+    mock.patch.object(Backend, "disable_all", disable_all).start()
     gpu.release()
     assert_next_monitor_is_exact_and_turns_all_off(gpu)
 
@@ -122,7 +122,7 @@ def test_graph_level_tracing_that_was_left_on_hides_no_nodes_from_the_next_monit
 
 
 @isolated(CUPTI_12)
-def test_an_old_graph_ends_graph_level_tracing_behind_the_gate(gpu):
+def test_an_old_graph_ends_graph_level_tracing_behind_the_barrier(gpu):
     old = gpu.instantiate()
     monitor = cm.Monitor("graph").start()
     with replaying(gpu, linger=0.005):
@@ -144,49 +144,54 @@ def test_an_old_graph_that_is_held_at_the_start_ends_graph_level_tracing(gpu):
 
 @isolated(CUPTI_12, CLASSIC)
 def test_an_old_graph_that_outlasts_the_hold_leaves_the_guard_on(gpu):
-    old, guard_graphs = gpu.instantiate(), Callbacks.guard_graphs
+    old, guard_old_graphs = gpu.instantiate(), Callbacks.guard_old_graphs
 
     def guard_and_replay(callbacks):
-        guard_graphs(callbacks)
+        guard_old_graphs(callbacks)
         in_threads(lambda: gpu.graph("early", handle=old))
 
-    mock.patch.object(Callbacks, "guard_graphs", guard_and_replay).start()
+    mock.patch.object(Callbacks, "guard_old_graphs", guard_and_replay).start()
     with pytest.warns(cm.MonitorWarning, match="instantiated"), cm.Monitor("graph") as monitor:
         gpu.graph("old", handle=old)
     assert counts(monitor.trace)["old"] == 1
 
 
 @isolated(CUPTI_12)
-def test_making_way_for_torch_profiler_uses_the_gate(gpu, tmp_path):
-    profiler = import_profiler(tmp_path)
+def test_making_way_for_torch_profiler_uses_the_barrier(gpu, tmp_path):
+    import_torch(tmp_path)
     monitor = cm.Monitor().start()
     with replaying(gpu, linger=0.005):
-        profiler._prepare_profiler()
-    assert profiler._disable_profiler() > 0
+        profile = Profile().__enter__()
+        gpu.launch()
+    profile.__exit__()
+    assert profile.kineto_results > 0
     gpu.launch("after")
-    with pytest.warns(cm.MonitorWarning), pytest.raises(cm.UnavailableError, match="took over"):
-        monitor.stop()
-    assert counts(monitor.trace)["after"] == 1
+    with pytest.warns(cm.MonitorWarning, match="torch.profiler had CUPTI"):
+        assert counts(monitor.stop())["after"] == 1
 
 
 @isolated(CUPTI_12)
-def test_the_subscription_is_kept_from_torch_profiler_while_tracing_has_to_stay_on(gpu):
+def test_torch_profiler_has_to_wait_while_tracing_has_to_stay_on(gpu, tmp_path):
     mock.patch.object(session, "_HANDOVER_PATIENCE", 0.01).start()
+    import_torch(tmp_path)
     monitor = cm.Monitor().start()
-    with replaying(gpu, linger=2), pytest.raises(cm.UnavailableError, match="cannot stop"):
-        session.current().pause()
-    assert gpu.subscribers == 1
-    session.current().resume()
-    gpu.launch("after")
-    with pytest.warns(cm.MonitorWarning), pytest.raises(cm.UnavailableError, match="took over"):
-        monitor.stop()
-    assert (counts(monitor.trace)["after"], gpu.enabled_kinds) == (1, set())
+    with pytest.warns(cm.MonitorWarning) as caught:
+        with replaying(gpu, linger=2):
+            profile = Profile().__enter__()
+            assert gpu.subscribers == 1
+        wait_until(lambda: not gpu.subscribers)
+        gpu.launch("theirs", 3)
+        profile.__exit__()
+        gpu.launch("after")
+        assert counts(monitor.stop())["after"] == 1
+    assert "cannot stop" in str(caught[0].message)
+    assert (profile.kineto_results, gpu.enabled_kinds) == (3, set())
 
 
 @isolated(CUPTI_12)
 def test_without_a_subscription_tracing_stays_on_while_work_is_unfinished(gpu, tmp_path):
-    library.load()
-    profile(import_profiler(tmp_path), gpu, 1)
+    import_torch(tmp_path)
+    profile_launches(gpu, 1)
     monitor = cm.Monitor().start()
     gpu.hang()
     with pytest.warns(cm.MonitorWarning, match="had not finished"):
@@ -211,3 +216,27 @@ def test_cupti_rests_while_kinds_change_and_hears_no_call_when_it_is_left(gpu):
     assert "ActivityFlushPeriod" in calls[: calls.index("ActivityDisable")]
     assert "EnableDomain" in calls[: calls.index("Unsubscribe")]
     assert gpu.settings.flush_period == 0
+
+
+@isolated(CUPTI_13_2)
+def test_only_guarded_flushes_return_buffers_once_launches_overlap(gpu):
+    with cm.Monitor("gpu") as monitor, replaying(gpu, linger=0.002):
+        # Two threads overlap, so CUPTI's worker may no longer return buffers by itself.
+        wait_until(lambda: gpu.settings.flush_period > 1000)
+        cm.Monitor("gpu").start().stop()
+        assert gpu.settings.flush_period > 1000
+        for _ in range(20):
+            cm.cupti.flush()
+    assert (monitor.trace.health.ok, gpu.settings.flush_period) == (True, 0)
+
+
+@isolated(CUPTI_13_2)
+def test_a_launch_that_never_returns_does_not_block_a_guarded_flush(gpu):
+    with ThreadPoolExecutor(1) as pool, cm.Monitor("gpu") as monitor:
+        gpu.launch("earlier")
+        launch = pool.submit(gpu.launch, "slow", linger_us=3_000_000)
+        wait_until(lambda: gpu.lingering)
+        assert counts(monitor.drain()) == {"earlier": 1}
+        assert not launch.done()
+        assert gpu.settings.flush_period == 0
+        launch.result()

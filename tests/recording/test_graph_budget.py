@@ -10,11 +10,12 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityAttr, ActivityKind
 from cuda_monitor.recording.session.callbacks import Callbacks
-from cuda_monitor.recording.session.classic import ClassicSource
+from cuda_monitor.recording.session.classic import ClassicBackend
 from tests.recording.support import counts, in_threads, note_flushes, replaying, wait_until
 from tests.standin import CLASSIC, CUPTI_12, CUPTI_13_0_0
 from tests.standin.gpu import NEVER, Gpu
 from tests.standin.isolation import isolated
+from tests.standin.torch_profiler import import_torch, profile_launches
 
 
 def replay(gpu, nodes):
@@ -41,19 +42,19 @@ def test_tracing_ends_in_time_and_says_so(gpu):
 
 
 @isolated(CUPTI_13_0_0)
-def test_a_start_that_meets_the_end_of_the_ration_leaves_nothing_on(gpu):
-    enable = ClassicSource._enable_guarded
+def test_a_start_that_meets_the_end_of_the_budget_leaves_nothing_on(gpu):
+    enable = ClassicBackend._enable_guarded
 
     def enable_after_a_replay(source, kind):
         if kind == ActivityKind.CONCURRENT_KERNEL:
-            mock.patch.object(ClassicSource, "_enable_guarded", enable).start()
+            mock.patch.object(ClassicBackend, "_enable_guarded", enable).start()
             in_threads(lambda: replay(gpu, 1000))
         enable(source, kind)
 
     with pytest.warns(cm.MonitorWarning):
         with cm.Monitor():
             gpu.graph(nodes=250_000)
-        mock.patch.object(ClassicSource, "_enable_guarded", enable_after_a_replay).start()
+        mock.patch.object(ClassicBackend, "_enable_guarded", enable_after_a_replay).start()
         with cm.Monitor() as monitor:
             pass
     assert "ended early" in str(monitor.trace.health)
@@ -61,7 +62,7 @@ def test_a_start_that_meets_the_end_of_the_ration_leaves_nothing_on(gpu):
 
 
 @isolated(CUPTI_13_0_0)
-def test_a_stop_outlasts_a_launch_that_is_ending_the_ration(gpu):
+def test_a_stop_outlasts_a_launch_that_is_ending_the_budget(gpu):
     """Unsubscribing would crash a thread that is asleep in the callback."""
     monitor = cm.Monitor().start()
     gpu.graph(nodes=250_000)
@@ -88,8 +89,8 @@ def test_all_that_fills_cupti_s_device_buffers_counts(gpu, work):
     memory = 1 << (16 if work == "dropped" else 30)
     with pytest.warns(cm.MonitorWarning), cm.Monitor("gpu", max_memory=memory) as first:
         if work == "forced flushes":
-            first._force_flush()
-            first._force_flush()
+            for _ in range(2):
+                first._recording.member.backend.flush(forced=True)
         elif work == "memsets":
             gpu.memset(8, count=210_000)
         else:
@@ -101,7 +102,7 @@ def test_all_that_fills_cupti_s_device_buffers_counts(gpu, work):
 
 
 @isolated(CUPTI_13_0_0)
-def test_a_ration_that_ends_while_the_gpu_is_behind_stays_spent(gpu):
+def test_a_budget_that_ends_while_the_gpu_is_behind_stays_spent(gpu):
     traced = []
     with pytest.warns(cm.MonitorWarning, match="can destroy"):
         for _ in range(2):
@@ -114,7 +115,7 @@ def test_a_ration_that_ends_while_the_gpu_is_behind_stays_spent(gpu):
 
 
 @isolated(CUPTI_13_0_0)
-def test_detaching_renews_the_ration(gpu):
+def test_detaching_renews_the_budget(gpu):
     for _ in range(3):
         monitor = cm.Monitor("gpu").start()
         replay(gpu, 100_000)
@@ -132,7 +133,7 @@ def test_starts_and_stops_force_no_flush(gpu):
 
 
 @isolated(CUPTI_13_0_0)
-def test_a_launch_that_is_held_at_a_start_is_not_traced_once_the_ration_is_spent(gpu):
+def test_a_launch_that_is_held_at_a_start_is_not_traced_once_the_budget_is_spent(gpu):
     with cm.Monitor("gpu"):
         gpu.launch(count=210_000)
     with (
@@ -189,3 +190,24 @@ def test_other_releases_have_no_limit(gpu):
     with cm.Monitor("gpu") as monitor:
         replay(gpu, 400_000)
     assert (counts(monitor.trace), monitor.trace.health.ok) == ({"node": 400_000}, True)
+
+
+@isolated(28, CUPTI_13_0_0)
+def test_without_the_subscription_that_the_guard_needs_a_monitor_refuses(gpu, tmp_path):
+    import_torch(tmp_path)
+    profile_launches(gpu, 1)
+    with pytest.raises(cm.UnavailableError, match="cannot be traced safely"):
+        cm.Monitor().start()
+    assert not gpu.enabled_kinds
+    cm.Monitor("ranges").start().stop()
+    profile_launches(gpu, 2)
+
+
+@isolated(CUPTI_13_0_0)
+def test_the_guard_outlives_a_torch_profiler_that_comes_after_a_monitor(gpu, tmp_path):
+    import_torch(tmp_path)
+    cm.Monitor().start().stop()
+    profile_launches(gpu, 1)
+    with pytest.warns(cm.MonitorWarning, match="can destroy"), cm.Monitor() as monitor:
+        replay(gpu, 400_000)
+    assert 100_000 < counts(monitor.trace)["node"] < 250_000

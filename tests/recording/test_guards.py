@@ -7,7 +7,7 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind
 from tests.recording.support import counts, in_threads, names, wait_until
-from tests.standin import CLASSIC, V2, V2_WITH_STALE_NAMES
+from tests.standin import CLASSIC, CUPTI_13_4, V2, V2_WITH_STALE_NAMES
 from tests.standin.gpu import Gpu
 from tests.standin.isolation import isolated
 
@@ -39,7 +39,7 @@ def test_names_are_noted_between_monitors_and_on_many_threads(gpu):
     assert "api_calls" not in monitor.trace.kinds
 
 
-@isolated()
+@isolated(CUPTI_13_4, CLASSIC)
 def test_a_graph_from_before_ends_graph_level_tracing_and_loses_nothing(gpu):
     old = gpu.instantiate()
     with (
@@ -65,7 +65,7 @@ def test_the_graph_guard_outlasts_a_monitor_that_logged_calls(gpu):
     assert counts(monitor.trace) == {"old": 3}
 
 
-@isolated(V2)
+@isolated(CUPTI_13_4)
 def test_submitted_times_are_refused_where_they_never_complete(gpu):
     with pytest.raises(cm.UnavailableError, match="submitted"):
         cm.Monitor({"kernels": ["start", "submitted"]}).start()
@@ -106,3 +106,16 @@ def test_latency_times_that_can_deadlock_are_recorded_only_by_name_and_with_a_wa
     ):
         assert gpu.attribute(latency)
     assert monitor.trace.kernels.dtype.names == ("start", "queued")
+
+
+@isolated(CUPTI_13_4)
+def test_all_calls_are_logged_where_their_records_could_crash_the_job(gpu):
+    with cm.Monitor("full") as full, cm.Monitor() as default:
+        assert not gpu.enabled_kinds & {ActivityKind.RUNTIME, ActivityKind.DRIVER}
+        gpu.launch()
+        gpu.call("cudaEventRecord")
+        gpu.call("cudaGetDevice")
+    assert names(full.trace, "api_calls") == ["cudaLaunchKernel", "cudaEventRecord"]
+    assert names(default.trace, "api_calls") == ["cudaLaunchKernel"]
+    with pytest.raises(cm.UnavailableError, match="external_correlation needs"):
+        cm.Monitor(["external_correlation"]).start()

@@ -11,12 +11,12 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor._native.buffers.memory import Budget
-from cuda_monitor.recording.recorder import Recorder
+from cuda_monitor.recording.batches.builder import SelectionDecoder
+from cuda_monitor.recording.recording import Recording
 from cuda_monitor.recording.selection import parse
-from cuda_monitor.recording.session.classic import ClassicSource
+from cuda_monitor.recording.session.classic import ClassicBackend
 from cuda_monitor.recording.session.session import Session
-from cuda_monitor.recording.session.v2 import V2Source
-from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.session.v2 import V2Backend
 from tests.recording.support import counts, names, wait_until_stopping
 from tests.standin import CLASSIC, V2
 from tests.standin.isolation import isolated, run_script
@@ -42,9 +42,9 @@ def signal_after_next(owner, method, number):
 def test_a_start_that_is_interrupted_gives_cupti_back(gpu, step):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if step == "subscribing":
-        signal_after_next(Session, "_open_source", signal.SIGINT)
+        signal_after_next(Session, "_open_backend", signal.SIGINT)
     else:
-        source = V2Source if gpu.records == "v2" else ClassicSource
+        source = V2Backend if gpu.records == "v2" else ClassicBackend
         signal_after_next(source, "_enable", signal.SIGINT)
     monitor = cm.Monitor()
     with pytest.raises(KeyboardInterrupt):
@@ -68,7 +68,7 @@ def test_a_drain_that_is_interrupted_leaves_its_rows_for_the_next(gpu):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     monitor = cm.Monitor().start()
     gpu.launch(count=3)
-    signal_after_next(Recorder, "_info", signal.SIGINT)
+    signal_after_next(Recording, "_info", signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         monitor.drain()
     assert counts(monitor.stop()) == {"tiny": 3}
@@ -79,7 +79,7 @@ def test_a_signal_handler_can_stop_a_monitor_that_is_draining(gpu, tmp_path):
     monitor = cm.Monitor(output=tmp_path / "trace", interval=60).start()
     signal.signal(signal.SIGTERM, lambda *_: monitor.stop(timeout=None))
     gpu.launch(count=3)
-    signal_after_next(Recorder, "_info", signal.SIGTERM)
+    signal_after_next(Recording, "_info", signal.SIGTERM)
     drained = monitor.drain()
     assert len(drained.kernels) + len(monitor.trace.kernels) == 3
     assert counts(cm.load(tmp_path / "trace")) == {"tiny": 3}
@@ -197,7 +197,7 @@ def test_a_decorated_generator_does_not_keep_its_last_item_alive():
 @isolated(V2)
 def test_no_garbage_is_collected_while_the_decoder_is_locked(gpu):
     """A finalizer could call CUDA, and so wait for CUPTI, which may be waiting for the decoder."""
-    decoder = Sink(parse("full"), Budget(1 << 20)).decoder
+    decoder = SelectionDecoder(parse("full"), Budget(1 << 20)).native
     taken = []
     gc.callbacks.append(lambda phase, info: taken.append(decoder.take()))
     gc.set_threshold(1)

@@ -184,10 +184,11 @@ def test_finalize_under_a_monitor_is_refused(gpu):
 
 @isolated()
 def test_a_stall_is_seen_and_its_kernel_can_be_named(gpu):
-    with pytest.warns(cm.MonitorWarning, match="incomplete"), cm.Monitor() as monitor:
+    with cm.Monitor() as monitor:
         gpu.launch()
-        assert monitor._stalled_for() == monitor._stalled_for() == 0
+        assert monitor._recording.stalled_for() == monitor._recording.stalled_for() == 0
         gpu.hang("stuck")
-        wait_until(lambda: monitor._stalled_for() > 0.01)
-        monitor._force_flush()
-        assert names(monitor.drain(), "incomplete_kernels") == ["stuck"]
+        wait_until(lambda: monitor._recording.stalled_for() > 0.01)
+        assert names(cm.Trace(monitor._recording.held_work()), "incomplete_kernels") == ["stuck"]
+        gpu.release()
+    assert (names(monitor.trace), monitor.trace.health.ok) == (["tiny", "stuck"], True)

@@ -1,6 +1,7 @@
 """The memory bound."""
 
 import threading
+from unittest import mock
 
 import pytest
 
@@ -13,14 +14,20 @@ from tests.standin.isolation import isolated
 BOUND = 256 << 10
 
 
+def without_room_to_spill():
+    mock.patch("cuda_monitor.recording.recording._spill_folder", return_value="/proc").start()
+
+
 @pytest.mark.parametrize(("preset", "records_a_launch"), [("gpu", 1), ("default", 2)])
 @isolated()
 def test_what_does_not_fit_is_counted_exactly_and_warns_once(gpu, preset, records_a_launch):
+    without_room_to_spill()
+
     def launch():
         for _ in range(10):
             gpu.launch(count=1000)
             # A reading taken while other threads allocate can include a refused request.
-            assert monitor._memory_used() <= BOUND * 17 // 16
+            assert monitor._recording.budget.used <= BOUND * 17 // 16
 
     with pytest.warns(cm.MonitorWarning, match="dropped.*Raise max_memory") as caught:
         monitor = cm.Monitor(preset, max_memory=BOUND).start()
@@ -33,7 +40,7 @@ def test_what_does_not_fit_is_counted_exactly_and_warns_once(gpu, preset, record
         gpu.launch("recovered", 10)
         assert counts(monitor.stop()) == {"recovered": 10}
     assert len(caught) == 1
-    assert monitor._memory_used() == 0
+    assert monitor._recording.budget.used == 0
 
 
 @isolated()
@@ -42,13 +49,14 @@ def test_buffers_that_cupti_keeps_count_against_the_bound(gpu):
         for _ in range(100):
             gpu.launch("hang", 100, duration=NEVER, running=True)
             assert len(monitor.drain().kernels) == 0
-        assert monitor._memory_used() <= BOUND
+        assert monitor._recording.budget.used <= BOUND
         gpu.release()
-    assert 0 < monitor._run.recorder.total_health.dropped == 10_000 - len(monitor.trace.kernels)
+    assert 0 < monitor._recording.member.total_health.dropped == 10_000 - len(monitor.trace.kernels)
 
 
 @isolated()
 def test_a_full_monitor_does_not_starve_another(gpu):
+    without_room_to_spill()
     with (
         cm.Monitor("gpu") as roomy,
         pytest.warns(cm.MonitorWarning),
@@ -85,18 +93,19 @@ def test_a_stalled_consumer_cannot_break_the_bound(gpu):
     with pytest.warns(cm.MonitorWarning), monitor:
         wait_until(lambda: batches)
         gpu.launch(count=50_000)
-        assert monitor._memory_used() <= BOUND
+        assert monitor._recording.budget.used <= BOUND
         resume.set()
     assert 0 < monitor.trace.health.dropped == 50_000 - counts(*batches)["tiny"]
 
 
 @isolated(V2)
 def test_scopes_are_bounded_too(gpu):
+    without_room_to_spill()
     with pytest.warns(cm.MonitorWarning), cm.Monitor("gpu", max_memory=BOUND) as monitor:
         for number in range(10_000):
             with cm.scope(f"step {number}"):
                 pass
-        assert monitor._memory_used() <= BOUND
+        assert monitor._recording.budget.used <= BOUND
     assert 0 < monitor.trace.health.dropped == 10_000 - len(monitor.trace.ranges)
 
 

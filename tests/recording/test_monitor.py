@@ -48,7 +48,7 @@ def test_every_library_gives_the_same_arrays(gpu):
     assert kernels[["grid_x", "block_x", "device_id", "stream_id"]][0].tolist() == (3, 64, 1, 9)
     assert (kernels.end - kernels.start).tolist() == [500, 100, 100, 100]
     assert kernels.correlation_id.tolist() == [2, 5, 6, 6]
-    assert kernels.graph_node_id.tolist() == [0, 0, 1, 2]
+    assert kernels.graph_node_id.tolist() == [0, 0, 1 << 32, 1 << 32 | 1]
     assert trace.memcpys[["bytes", "copy_kind"]].tolist() == [(4096, MemcpyKind.DTOH)]
     assert trace.memsets.bytes.tolist() == [128]
     assert names(trace, "api_calls") == [
@@ -56,10 +56,12 @@ def test_every_library_gives_the_same_arrays(gpu):
         "cudaMemcpyAsync",
         "cudaMemsetAsync",
         "cuLaunchKernel",
+        "cuGraphInstantiateWithFlags",
         "cudaGraphLaunch",
         "cudaDeviceSynchronize",
     ]
-    assert trace.api_calls.correlation_id.tolist() == [2, 3, 4, 5, 6, 9]
+    # The stand-in gives an instantiation no id.
+    assert trace.api_calls.correlation_id.tolist() == [2, 3, 4, 5, 0, 6, 9]
     assert set(trace.api_calls.thread_id) == {threading.get_native_id()}
     assert trace.info.start < trace.api_calls.start[0] <= kernels.start[0] < trace.info.end
     assert trace.health.ok
@@ -81,9 +83,10 @@ def test_presets(gpu):
         assert (gpu.subscribers, gpu.enabled_kinds) == (0, set())
         return {kind: len(monitor.trace[kind]) for kind in monitor.trace.kinds}
 
+    # The calls are the graph's instantiation and its two launches, or all that have a record.
     assert record("gpu") == {"kernels": 6, "ranges": 1}
-    assert record("default") == {"kernels": 6, "api_calls": 2, "ranges": 2}
-    assert record("graph") == {"graph_trace": 2, "api_calls": 2, "ranges": 2}
+    assert record("default") == {"kernels": 6, "api_calls": 3, "ranges": 2}
+    assert record("graph") == {"graph_trace": 2, "api_calls": 3, "ranges": 2}
     assert record("full") == {"kernels": 6, "api_calls": 3, "ranges": 2, "marker": 1, "stream": 1}
     assert "cuptiFinalize" not in gpu.journal()
 

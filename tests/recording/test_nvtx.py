@@ -29,7 +29,8 @@ def test_markers_are_paired(gpu):
     first, second, instant, endless = trace.ranges
     assert second.start <= instant.start == instant.end <= first.end < second.end <= endless.start
     assert endless.end == trace.info.end
-    assert set(trace.ranges.source) == {schema.SOURCE_NVTX}
+    start_end, pushed = schema.SOURCE_NVTX_START_END, schema.SOURCE_NVTX
+    assert trace.ranges.source.tolist() == [start_end, start_end, pushed, start_end]
     assert set(trace.ranges.thread_id) == {threading.get_native_id()}
     assert "marker" not in trace.kinds
 
@@ -79,3 +80,20 @@ def test_unfinished_work_does_not_make_a_library_seem_unheard(gpu):
         gpu.mark("heard")
         gpu.release()
         assert names(inner.stop(), "ranges") == ["heard"]
+
+
+@isolated()
+def test_a_start_end_range_is_the_parent_of_nothing(gpu):
+    with cm.Monitor() as monitor:
+        request = gpu.range_start("request")
+        with gpu.range("step"):
+            gpu.launch("inside")
+        gpu.launch("unrelated")
+        expected = {"inside": "step", "unrelated": ""}
+        assert launch_scopes(monitor.drain()) == expected
+        gpu.launch("later")
+        gpu.range_end(request)
+    assert (launch_scopes(monitor.trace), names(monitor.trace, "ranges")) == (
+        {"later": ""},
+        ["request"],
+    )

@@ -5,7 +5,7 @@ import pytest
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind
 from tests.recording.support import counts, launch_scopes, names
-from tests.standin import V2
+from tests.standin import CUPTI_13_4, V2
 from tests.standin.isolation import isolated
 
 
@@ -108,7 +108,7 @@ def test_a_monitor_that_cannot_start_disturbs_no_other(gpu):
     assert len(running.trace.kernels) == len(running.trace.api_calls) == 2
 
 
-@isolated(V2)
+@isolated(CUPTI_13_4)
 def test_more_fields_than_a_sole_subscriber_records_is_explained(gpu):
     with cm.Monitor("graph"), pytest.raises(cm.Error, match="Start it first"):
         cm.Monitor({"graph": None, "kernels": "all"}).start()

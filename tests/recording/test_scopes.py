@@ -15,8 +15,8 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.recording import open_scopes
-from cuda_monitor.recording.batches import builder
-from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.batches.builder import SelectionDecoder
+from cuda_monitor.recording.instruments import scopes
 from tests.recording.support import in_threads, launch_scopes, names, wait_until
 from tests.standin import V2
 from tests.standin.isolation import isolated, run_script
@@ -237,14 +237,14 @@ def test_a_batch_knows_the_scopes_of_its_neighbours(gpu):
 
 @isolated()
 def test_work_that_arrives_as_a_batch_is_cut_brings_its_launch_calls(gpu):
-    def launch_and_take(sink, strings):
+    def launch_and_take(decoder):
         patch.stop()
         gpu.launch(count=3000)
         gpu.wait_for_delivery()
         time.sleep(0.1)  # For the decoding thread.
-        return sink.take(strings)
+        return decoder.take()
 
-    patch = mock.patch.object(Sink, "take", launch_and_take)
+    patch = mock.patch.object(SelectionDecoder, "take", launch_and_take)
     with cm.Monitor(max_memory=8 << 20) as monitor:
         patch.start()
         (batch,) = in_threads(cm.scope("step")(monitor.drain))
@@ -280,14 +280,14 @@ def test_work_whose_launch_outlasts_the_stop_has_its_scope(gpu):
 @pytest.mark.parametrize("when", ["before", "after"])
 @isolated()
 def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):
-    take, step = builder._scope_rows, cm.scope("step")
+    take, step = scopes._rows, cm.scope("step")
 
-    def close_and_take(log, strings):
+    def close_and_take(log, draft):
         patch.stop()
-        rows = take(log, strings) if when == "after" else None
+        rows = take(log, draft) if when == "after" else None
         gpu.launch("late")
         step.__exit__(None, None, None)
-        return rows or take(log, strings)
+        return rows or take(log, draft)
 
     def work():  # Not on the main thread, which has another do its draining.
         with step:
@@ -295,7 +295,7 @@ def test_a_scope_that_closes_as_a_batch_is_cut_keeps_its_work(gpu, when):
             patch.start()
             return monitor.drain()
 
-    patch = mock.patch.object(builder, "_scope_rows", close_and_take)
+    patch = mock.patch.object(scopes, "_rows", close_and_take)
     with cm.Monitor() as monitor:
         (first,) = in_threads(work)
     assert launch_scopes(first) == {"early": "step"}

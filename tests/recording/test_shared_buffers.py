@@ -13,8 +13,8 @@ from tests.standin.isolation import isolated
 
 
 def buffers_held():
-    [source] = session.current()._sources
-    return source.collector.pending()
+    [source] = session.current()._backends
+    return len(source.queue.held())
 
 
 @isolated(V2, CLASSIC, CUPTI_12)
@@ -56,8 +56,7 @@ def test_windows_within_a_busy_buffer_are_exact(gpu, count):
     step("c")
     stopping = threading.Thread(target=first.stop)
     stopping.start()
-    [source] = session.current()._sources
-    while not source._ended:
+    while not first._recording.member.has_window_ended:
         stopping.join(0.001)
     step("d")
     gpu.release()
@@ -121,7 +120,7 @@ def test_a_burst_does_not_hold_back_slow_work_once_the_gpu_has_idled(gpu):
 def test_records_that_are_added_behind_a_hang_are_no_progress(gpu):
     def launch_and_look():
         gpu.launch()
-        return monitor._stalled_for()
+        return monitor._recording.stalled_for()
 
     with cm.Monitor() as monitor:
         gpu.hang()
@@ -134,8 +133,8 @@ def test_work_that_ends_in_an_open_buffer_is_progress(gpu):
     with cm.Monitor() as monitor:
         gpu.spin(0.5)
         gpu.hang()
-        wait_until(lambda: monitor._stalled_for() > 0)
-        wait_until(lambda: monitor._stalled_for() == 0)
+        wait_until(lambda: monitor._recording.stalled_for() > 0)
+        wait_until(lambda: monitor._recording.stalled_for() == 0)
         gpu.release()
 
 

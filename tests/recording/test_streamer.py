@@ -132,7 +132,7 @@ def test_when_writing_fails_the_rows_stay_in_memory(gpu, tmp_path):
     ):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
         gpu.launch("first", 1000)
-        wait_until(lambda: monitor._run.recorder.total_health.notes)
+        wait_until(lambda: monitor._recording._streamer.problems.notes)
         gpu.launch("second")
     assert counts(monitor.trace) == {"first": 1000, "second": 1}
     assert "writing the output failed" in str(monitor.trace.health)

@@ -99,7 +99,7 @@ def test_drain_does_not_wait_while_another_thread_stops(gpu):
 def blocking_monitor():
     """A monitor whose fields make CUPTI's thread wait until each buffer is decoded."""
     monitor = cm.Monitor({"kernels": "all"}).start()
-    decoder = monitor._run.recorder.member.sink.decoder
+    decoder = monitor._recording.member.decoder.native
     assert decoder.follows_pointers
     return monitor, decoder
 
@@ -112,7 +112,7 @@ def test_buffers_are_decoded_while_the_program_holds_the_gil(gpu):
     holding.launch(count=20_000)
     while holding.cupti.standin_backlog():
         sleep(1000)
-    [(rows, _, _)] = decoder.take()[0]
+    rows, _, _ = decoder.take()[0][0]
     assert len(rows) > 2 << 20
     assert monitor.stop().health.ok
 
@@ -123,7 +123,7 @@ def test_no_native_lock_is_held_while_waiting_for_the_gil(gpu, step):
     """Or a program that launches with the GIL would wait for CUPTI, and CUPTI for that lock."""
     holding = Gpu(holding_gil=True)
     monitor, decoder = blocking_monitor()
-    collector = monitor._run.recorder.member.source.collector
+    collector = monitor._recording.member.backend.queue
     stranger = Decoder(Budget(0), ())
     steps = {"take": decoder.take, "remove": partial(collector.remove, stranger)}
     with in_background(steps[step], pause=0):

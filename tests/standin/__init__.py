@@ -3,8 +3,10 @@
 They cannot be unloaded, so they are only ever loaded in child processes: see `isolation`.
 """
 
-V2 = 130401
+V2 = 130501
+CUPTI_13_4 = 130401
 V2_WITH_STALE_NAMES = 130301
+CUPTI_13_2 = 130202
 CLASSIC = 130001
 CUPTI_13_0_0 = 130000
 CUPTI_12 = 26

@@ -9,6 +9,7 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 Client clients[CLIENTS];
 Settings standin_settings = {.next_correlation = 1, .newest_field = FIELDS};
 
+bool graph_mode_is_stuck;
 static bool classic_was_used;
 static const char *journal[JOURNAL];
 static size_t journal_first, journal_end;
@@ -106,6 +107,8 @@ static void forget(Client *client) {
 CUptiResult cuptiFinalize(void) {
     ENTER;
     EACH_CLIENT (client) forget(client);
+    classic_clock = NULL;
+    graph_mode_is_stuck = false;
     DONE(classic_was_used = false);
 }
 
@@ -179,6 +182,7 @@ static CUptiResult enable(Client *client, CUpti_ActivityKind kind, CUpti_Activit
         if (result) return result;
     }
     if (kind == KIND(CONCURRENT_KERNEL)) standin_settings.straddlers += standin_lingering;
+    if (kind == KIND(GRAPH_TRACE) && standin_settings.version >= 130500) graph_mode_is_stuck = true;
     if (dump && kind == KIND(STREAM)) emit(client, &(Event){.kind = kind, .stream = 7});
     DONE(client->enabled[kind] = true);
 }
@@ -284,9 +288,7 @@ CUptiResult cuptiActivityEnableDriverApi_v2(CUpti_SubscriberHandle subscriber, C
 
 CUptiResult cuptiGetTimestamp_v2(CUpti_SubscriberHandle subscriber, uint64_t *time) {
     ENTER_V2(subscriber);
-    uint64_t (*clock)(void) =
-        (uint64_t(*)(void))client->attributes[CUPTI_ACTIVITY_ATTR_TIMESTAMP_CALLBACK];
-    DONE(*time = clock ? clock() : now());
+    DONE(*time = now());
 }
 
 CUptiResult cuptiActivityPushExternalCorrelationId_v2(CUpti_SubscriberHandle subscriber,
@@ -339,6 +341,18 @@ CLASSIC_SWITCH(cuptiActivityEnableLatencyTimestamps, uint8_t,
                CUPTI_ACTIVITY_ATTR_ENABLE_KERNEL_LATENCY_TIMESTAMPS)
 CLASSIC_SWITCH(cuptiActivityEnableLaunchAttributes, uint8_t,
                CUPTI_ACTIVITY_ATTR_ENABLE_KERNEL_LAUNCH_ATTRIBUTES)
+
+CLASSIC_CALL(cuptiActivityRegisterTimestampCallback, (CUpti_TimestampCallbackFunc clock),
+             (gpu_clock = 0, classic_clock = clock, CUPTI_SUCCESS))
+
+CUptiResult cuptiGetTimestamp(uint64_t *time) {
+    LOCKED;
+    DONE(*time = now());
+}
+
+CUptiResult cuptiGetGraphExecId(CUgraphExec graph, uint32_t *id) {
+    DONE(*id = (uintptr_t)graph >> 1);
+}
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
     ENTER;

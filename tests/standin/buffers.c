@@ -94,7 +94,7 @@ static void deliver(bool forced) {
 static void *work(void *unused) {
     LOCKED;
     for (;;) {
-        uint64_t next = now() + 10000000;
+        uint64_t next = read_clock(CLOCK_REALTIME) + 10000000;
         pthread_cond_timedwait(&wake, &lock,
                                &(struct timespec){next / 1000000000, next % 1000000000});
         deliver(false);
@@ -138,7 +138,7 @@ static Buffer *with_room(Client *client, size_t size) {
                                                                &info);
     }
     if (!fresh.data || fresh.size < size) return NULL;
-    if (!is_per_thread(client)) memset(fresh.data, 0, fresh.size);
+    memset(fresh.data, 0, fresh.size);
     return *link = memcpy(malloc(sizeof fresh), &fresh, sizeof fresh);
 }
 

@@ -17,8 +17,12 @@ from cuda_monitor.tables import schema
 from tests.standin import V2
 
 HERE = Path(__file__).parent
-DRIVER, CUPTI = "libcuda.so.1", "libcupti.so.13"
-SOURCES = {DRIVER: ["driver.c"], CUPTI: ["api.c", "buffers.c", "records.c", "work.c"]}
+DRIVER, CUPTI, TORCH = "libcuda.so.1", "libcupti.so.13", "torch/libtorch_cpu.so"
+SOURCES = {
+    DRIVER: ["driver.c"],
+    CUPTI: ["api.c", "buffers.c", "records.c", "work.c"],
+    TORCH: ["kineto.c"],
+}
 
 
 def field_types(family):
@@ -33,7 +37,7 @@ def field_types(family):
 
 @cache
 def folder():
-    """The folder with both libraries, which are compiled when their sources have changed."""
+    """The folder with the libraries, which are compiled when their sources have changed."""
     options = Options.from_environment()
     flags = ["-shared", "-fPIC", "-pthread", "-O1", "-g1", "-Wall", "-Werror", "-Wl,-Bsymbolic"]
     flags += ["-Wno-unused-value", *(f"-isystem{d}" for d in headers.find(options).include_dirs)]
@@ -50,10 +54,13 @@ def folder():
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=target.parent))
         try:
+            (scratch / "torch").mkdir()  # It is off the search path, where real torch looks.
             (scratch / "field_types.inc").write_text(table)
             for library, sources in SOURCES.items():
-                output = ["-o", library, f"-Wl,-soname,{library}"]
+                output = ["-o", library, f"-Wl,-soname,{Path(library).name}"]
                 command = ["cc", *flags, "-I.", *(HERE / name for name in sources), *output]
+                if library == TORCH:  # With its imports read-only, as some builds of torch have.
+                    command += [CUPTI, "-Wl,-z,relro,-z,now,-rpath,$ORIGIN/.."]
                 subprocess.run(command, cwd=scratch, check=True)
             scratch.rename(target)
         except OSError:

@@ -1,10 +1,13 @@
 /* A stand-in for libcuda.so.1, with one device and as few calls as the package needs. */
 #define _GNU_SOURCE
 #include <cuda.h>
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 CUresult standin_sticky_error;
+cuuint64_t standin_graph_flags;
+unsigned long long standin_buffer_id, standin_allocations;
 static int initialised;
 static __thread int pushed;
 
@@ -12,7 +15,10 @@ static __thread int pushed;
     return initialised ? ((statement), CUDA_SUCCESS) : CUDA_ERROR_NOT_INITIALIZED
 #define PRIMARY ((CUcontext)&initialised)
 
-CUresult cuInit(unsigned flags) { return initialised = 1, CUDA_SUCCESS; }
+CUresult cuInit(unsigned flags) {
+    if (getenv("STANDIN_NO_DEVICE")) return CUDA_ERROR_NO_DEVICE;
+    return initialised = 1, CUDA_SUCCESS;
+}
 
 CUresult cuDriverGetVersion(int *version) {
     const char *wanted = getenv("STANDIN_DRIVER_VERSION");
@@ -21,7 +27,9 @@ CUresult cuDriverGetVersion(int *version) {
 }
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
-    *name = error == CUDA_ERROR_LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : NULL;
+    *name = error == CUDA_ERROR_LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED"
+            : error == CUDA_ERROR_NO_DEVICE   ? "CUDA_ERROR_NO_DEVICE"
+                                              : NULL;
     return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -50,3 +58,19 @@ CUresult cuCtxPushCurrent(CUcontext context) { ANSWER(pushed++); }
 CUresult cuCtxPopCurrent(CUcontext *context) { ANSWER((pushed--, *context = PRIMARY)); }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 1024, standin_sticky_error; }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { ANSWER((void)mode); }
+
+/* For the markers after graph replays. */
+CUresult cuGraphExecGetFlags(CUgraphExec graph, cuuint64_t *flags) {
+    ANSWER(*flags = standin_graph_flags);
+}
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { ANSWER(*status = 0); }
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { ANSWER(*context = (CUcontext)1); }
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+    ANSWER((*address = 1 << 20, __atomic_add_fetch(&standin_allocations, 1, __ATOMIC_RELAXED)));
+}
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+    ANSWER(*(unsigned long long *)value = standin_buffer_id);
+}
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
+    ANSWER(((void (*)(size_t))dlsym(RTLD_DEFAULT, "standin_nested_memset"))(size));
+}

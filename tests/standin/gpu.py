@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from ctypes import c_char_p, c_size_t, c_uint64, c_void_p
 from functools import cache
 
+from cuda_monitor._native.host.callback import NVTX_START_CALLBACKS
 from cuda_monitor.cupti import (
     ActivityFlag,
     ActivityKind,
@@ -20,6 +21,7 @@ from cuda_monitor.cupti import (
 )
 
 NEVER = 2**64 - 1
+DEVICE_LAUNCH = 4  # The flag with which such a graph is instantiated.
 
 
 class Settings(ctypes.Structure):
@@ -32,6 +34,7 @@ class Settings(ctypes.Structure):
             "ignores_new_fields",
             "delivers_late",
             "flush_period",
+            "is_wsl",
             "straddlers",
         )
     )
@@ -41,7 +44,8 @@ class Work(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("kind", "count", "nodes", "duration", "running")),
         *((name, c_uint64) for name in ("device", "stream", "grid", "block", "bytes", "copy_kind")),
-        *((name, c_uint64) for name in ("graph", "runtime", "driver", "linger_us", "return_us")),
+        *((name, c_uint64) for name in ("graph", "null_stream", "runtime", "driver")),
+        *((name, c_uint64) for name in ("linger_us", "return_us", "hidden_ns", "body_turns")),
         *((name, c_void_p) for name in ("runtime_name", "driver_name", "name", "recorded_name")),
     )
 
@@ -108,14 +112,16 @@ class Gpu:
     def release(self):
         self.cupti.standin_release()
 
-    def instantiate(self):
+    def instantiate(self, *, conditional=False, device_launch=False):
         """The handle of a new graph."""
-        return self.cupti.standin_instantiate()
+        c_uint64.in_dll(self.driver, "standin_graph_flags").value = DEVICE_LAUNCH * device_launch
+        return self.cupti.standin_instantiate(conditional)
 
     def graph(self, name="node", nodes=1, count=1, *, handle=None, linger=0, **details):
         """Replays of a graph of kernels: a new one, unless `handle` is given.
 
-        Each call stays in the driver for `linger` seconds.
+        Each call stays in the driver for `linger` seconds. After the first node come `hidden_ns`
+        without a record, or `body_turns` kernels of a conditional node.
         """
         kind = ActivityKind.CONCURRENT_KERNEL
         functions = ["cudaGraphLaunch", "cuGraphLaunch"]
@@ -146,6 +152,12 @@ class Gpu:
         self._mark(ActivityFlag.MARKER_INSTANTANEOUS, next(self._marker_ids), name)
 
     def range_start(self, name):
+        """Begin a start/end range, which any thread may end."""
+        number = next(self._marker_ids)
+        self._mark(ActivityFlag.MARKER_START, number, name, NVTX_START_CALLBACKS[0])
+        return number
+
+    def range_push(self, name):
         self._mark(ActivityFlag.MARKER_START, number := next(self._marker_ids), name)
         return number
 
@@ -154,12 +166,12 @@ class Gpu:
 
     @contextmanager
     def range(self, name):
-        number = self.range_start(name)
+        number = self.range_push(name)
         yield
         self.range_end(number)
 
-    def _mark(self, flag, number, name):
-        self.cupti.standin_mark(flag, number, c_void_p(name and self.keep(name)))
+    def _mark(self, flag, number, name, callback=0):
+        self.cupti.standin_mark(flag, number, c_void_p(name and self.keep(name)), callback)
 
     def fail_context(self, error=719):
         """Give the CUDA context a sticky error."""

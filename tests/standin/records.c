@@ -11,10 +11,21 @@ static const struct {
 
 size_t standin_classic_sizes[KINDS]; /* Overrides, for buffers that another library filled. */
 
-uint64_t now(void) {
+uint64_t (*classic_clock)(void);
+
+uint64_t read_clock(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
+}
+
+uint64_t now(void) {
+    EACH_CLIENT (client) {
+        uint64_t clock = client->attributes[CUPTI_ACTIVITY_ATTR_TIMESTAMP_CALLBACK];
+        if (clock) return ((uint64_t(*)(void))clock)();
+    }
+    if (classic_clock) return classic_clock();
+    return read_clock(standin_settings.is_wsl ? CLOCK_MONOTONIC_RAW : CLOCK_REALTIME);
 }
 
 static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -61,6 +72,7 @@ size_t classic_size(uint32_t kind) {
     case KIND(DRIVER): return sizeof(CUpti_ActivityAPI);
     case KIND(MARKER): return sizeof(CUpti_ActivityMarker2);
     case KIND(GRAPH_TRACE): return sizeof(CUpti_ActivityGraphTrace2);
+    case KIND(OVERHEAD): return sizeof(CUpti_ActivityOverhead3);
     case KIND(STREAM): return sizeof(CUpti_ActivityStream);
     default: return 0;
     }

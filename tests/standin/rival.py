@@ -1,9 +1,9 @@
-"""Another profiler in the process, which uses the classic API as torch.profiler does."""
+"""Another profiler in the process, which we know nothing about."""
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_size_t, c_uint32, c_void_p
 
-from cuda_monitor.cupti import ActivityKind, _classic
+from cuda_monitor.cupti import ActivityKind, _classic, library
 from tests.standin.gpu import Gpu
 
 KERNEL = ActivityKind.CONCURRENT_KERNEL
@@ -13,6 +13,7 @@ class Rival:
     """Counts kernels. It subscribes when it first starts, and never unsubscribes."""
 
     def __init__(self):
+        library.load()
         self._cupti = Gpu().cupti
         self._handle = c_void_p()
         self._buffer = ctypes.create_string_buffer(1 << 16)

@@ -12,6 +12,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { CLIENTS = 16, KINDS = 128, FIELDS = 64, ATTRIBUTES = 64, CALLS = 2048, DEPTH = 16 };
@@ -51,7 +52,7 @@ typedef struct {
 /* What the tests can change. */
 typedef struct {
     uint64_t version, next_correlation, newest_field, ignores_new_fields, delivers_late;
-    uint64_t flush_period;
+    uint64_t flush_period, is_wsl;
     uint64_t straddlers; /* Launches that were under way when kernels were enabled. */
 } Settings;
 
@@ -59,6 +60,8 @@ typedef struct {
 extern pthread_mutex_t lock;
 extern Client clients[CLIENTS];
 extern Settings standin_settings;
+extern uint64_t gpu_clock; /* When the work that has been queued will have ended. */
+extern bool graph_mode_is_stuck;
 extern int standin_lingering; /* Threads in the middle of a slow driver call. */
 #define CLASSIC (&clients[0])
 #define EACH_CLIENT(client) for (Client *client = clients; client < clients + CLIENTS; client++)
@@ -67,7 +70,9 @@ static inline void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
 
 /* records.c */
-uint64_t now(void);
+extern uint64_t (*classic_clock)(void);
+uint64_t read_clock(clockid_t);
+uint64_t now(void); /* By the clock that CUPTI has been given. */
 size_t classic_size(uint32_t kind);
 CUptiResult select_fields(Layout *, uint32_t kind, const CUpti_ActivityFieldSelection *);
 size_t record_size(const Client *, uint32_t kind);

@@ -12,11 +12,17 @@ typedef struct {
 /* What Python asks for. With no `runtime` call it is the driver's alone, and so on. */
 typedef struct {
     uint64_t kind, count, nodes, duration, running, device, stream, grid, block, bytes, copy_kind;
-    uint64_t graph, runtime, driver, linger_us, return_us;
+    uint64_t graph, null_stream; /* These two are the parameters of a graph launch. */
+    uint64_t runtime, driver, linger_us, return_us;
+    /* After its first node a graph has one that CUPTI misses, or whose body it records. */
+    uint64_t hidden_ns, body_turns;
     const char *runtime_name, *driver_name, *name, *recorded_name;
 } Work;
 
 int standin_lingering;
+uint64_t gpu_clock;
+static __thread uint64_t current_correlation;
+static const int no_error;
 
 /* Subscriber callbacks run without the lock: they may call CUPTI. */
 static void call_back(Call call, void *data, uint64_t *slots) {
@@ -49,18 +55,18 @@ static bool traces_graphs(void) {
 }
 
 static void run_on_gpu(const Work *work, uint64_t correlation) {
-    static uint64_t gpu_clock;
     bool whole_graph = work->nodes && traces_graphs();
     if (whole_graph && !(work->graph & TRACEABLE)) {
         if (standin_settings.version < 130100) abort();
         return;
     }
+    if (work->nodes && !whole_graph && graph_mode_is_stuck) return;
     Event event = {
         .kind = whole_graph ? KIND(GRAPH_TRACE) : work->kind,
         .correlation = correlation,
         .device = work->device,
         .stream = work->stream,
-        .graph = work->nodes != 0,
+        .graph = work->nodes ? work->graph >> 1 : 0,
         .grid = work->grid,
         .block = work->block,
         .bytes = work->bytes,
@@ -70,12 +76,22 @@ static void run_on_gpu(const Work *work, uint64_t correlation) {
     };
     uint64_t records = work->nodes && !whole_graph ? work->nodes : 1;
     for (uint64_t i = 0; i < records; i++) {
-        event.id = work->nodes ? i + 1 : 0;
+        bool skips = i && (work->hidden_ns || work->body_turns);
+        event.id = work->nodes ? (uint64_t)event.graph << 32 | (i + skips) : 0;
         event.start = now();
         if (!work->running && event.start < gpu_clock) event.start = gpu_clock;
         event.end = work->duration == NEVER ? NEVER : event.start + work->duration;
         if (!work->running) gpu_clock = event.end;
         emit_to_all(&event);
+        if (i == 0) gpu_clock += work->hidden_ns;
+        for (uint64_t turn = 0; i == 0 && turn < work->body_turns; turn++) {
+            Event body = event;
+            body.name = "body";
+            body.correlation = standin_settings.version < 130200 ? 0 : correlation;
+            body.start = gpu_clock;
+            body.end = gpu_clock += work->duration;
+            emit_to_all(&body);
+        }
     }
 }
 
@@ -93,7 +109,9 @@ static void submit_one(const Work *work) {
     CUpti_CallbackData data = {
         .callbackSite = CUPTI_API_ENTER,
         .correlationId = call.correlation,
+        .context = (CUcontext)1,
         .functionParams = &work->graph,
+        .functionReturnValue = (void *)&no_error,
         /* Only a kernel launch has a valid symbol. */
         .symbolName = work->name && !work->nodes ? work->name : (const char *)1,
     };
@@ -119,6 +137,7 @@ static void submit_one(const Work *work) {
         pthread_mutex_lock(&lock);
     }
     data.callbackSite = CUPTI_API_EXIT;
+    current_correlation = call.correlation;
     call_back(driver, &data, slots[1]);
     call_back(runtime, &data, slots[0]);
     call.end = now();
@@ -129,10 +148,25 @@ void standin_submit(const Work *work) {
     for (uint64_t i = 0; i < work->count; i++) submit_one(work);
 }
 
-void standin_mark(uint32_t flags, uint32_t id, const char *name) {
+static int nested_memsets;
+int standin_nested_memsets(void) { return nested_memsets; }
+
+/* The driver's memset, as a subscriber callback makes it. */
+void standin_nested_memset(size_t bytes) {
+    LOCKED;
+    nested_memsets++;
+    Work work = {.kind = KIND(MEMSET), .duration = 100, .stream = 7, .bytes = bytes};
+    run_on_gpu(&work, current_correlation);
+}
+
+/* `call` is the NVTX callback, if it has one here. */
+void standin_mark(uint32_t flags, uint32_t id, const char *name, CUpti_CallbackId call) {
     LOCKED;
     emit_to_all(
         &(Event){.kind = KIND(MARKER), .start = now(), .flags = flags, .id = id, .name = name});
+    uint64_t result = id;
+    CUpti_NvtxData data = {.functionReturnValue = &result};
+    call_back((Call){CUPTI_CB_DOMAIN_NVTX, call}, &data, NULL);
 }
 
 void standin_notify(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
@@ -140,13 +174,23 @@ void standin_notify(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
     call_back((Call){domain, id}, &(CUpti_ResourceData){0}, NULL);
 }
 
-uint64_t standin_instantiate(void) {
+uint64_t standin_instantiate(bool is_conditional) {
     static uint64_t graphs;
     LOCKED;
+    CUpti_GraphData node = {.nodeType = is_conditional ? CU_GRAPH_NODE_TYPE_CONDITIONAL : 0};
+    Call created = {CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED};
+    call_back(created, &(CUpti_ResourceData){.resourceDescriptor = &node}, NULL);
     uint64_t handle = ++graphs << 1 | (traces_graphs() ? TRACEABLE : 0);
     CUpti_GraphData graph = {.graphExec = (CUgraphExec)handle};
     Call call = {CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED};
     call_back(call, &(CUpti_ResourceData){.resourceDescriptor = &graph}, NULL);
+    uint64_t *result = &handle, slots[CLIENTS] = {0};
+    CUpti_CallbackData data = {.functionParams = &result, .functionReturnValue = (void *)&no_error};
+    call = (Call){CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithFlags,
+                  "cuGraphInstantiateWithFlags"};
+    call_back(call, &data, slots);
+    data.callbackSite = CUPTI_API_EXIT;
+    call_back(call, &data, slots);
     return handle;
 }
 

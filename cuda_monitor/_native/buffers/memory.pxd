@@ -11,6 +11,11 @@ cdef class Budget:
     cdef readonly size_t limit
     cdef size_t rows
     cdef size_t pool
+    cdef readonly object spill_folder
+    cdef bytes spill_template
+    cdef const char* spill_name  # The same, for use without the GIL.
+    cdef size_t spill_allowance
+    cdef size_t spilled
 
     cdef bint reserve(self, size_t size) noexcept nogil
     cdef size_t row_allowance(self) noexcept nogil
@@ -23,6 +28,9 @@ cdef struct Block:
     size_t used
     size_t reserved  # Charged to the budget.
     size_t capacity  # Allocated. Pages past `reserved` are untouched.
+    bint may_spill
+    size_t spilled  # So many bytes, which come before `data`, are in `file`.
+    int file
 
 
 cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil

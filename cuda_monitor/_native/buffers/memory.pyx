@@ -1,9 +1,15 @@
-"""A monitor's memory bound, and the growing blocks that become its arrays."""
+"""A monitor's memory bound, and the growing blocks that become its arrays.
+
+Where the budget allows it, a block that would take too much of the bound moves its bytes to the
+end of a nameless file instead of growing.
+"""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from libc.errno cimport EINTR, errno
 from libc.stdlib cimport free, realloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, strdup
+from posix.fcntl cimport O_CLOEXEC
 from posix.mman cimport (
     MAP_ANONYMOUS,
     MAP_FAILED,
@@ -13,13 +19,26 @@ from posix.mman cimport (
     mmap,
     munmap,
 )
+from posix.unistd cimport close, pwrite, unlink
 
-from cuda_monitor._native.system cimport atomic_add, atomic_get, prefault, prefer_huge_pages
+from cuda_monitor._native.system cimport (
+    atomic_add,
+    atomic_get,
+    atomic_set,
+    prefault,
+    prefer_huge_pages,
+)
+
+import os
 
 cdef extern from "<sys/mman.h>" nogil:
     enum: MREMAP_MAYMOVE
     void* mremap(void* mapping, size_t size, size_t new_size, int flags)
 
+cdef extern from "<stdlib.h>" nogil:
+    int mkostemp(char* template, int flags)
+
+cdef size_t LARGEST_SPILL = 8 << 20
 cdef size_t LARGEST_STEP = 256 << 10
 cdef size_t HUGE_BLOCK = 48 << 20
 cdef size_t MAPPED_BLOCK = 1 << 20
@@ -32,8 +51,26 @@ cdef class Budget:
     The pool may take up to half. Rows may take the rest, but always leave the pool an eighth.
     """
 
-    def __init__(self, size_t limit):
+    def __init__(self, size_t limit, spill_folder=None):
         self.limit = limit
+        self.spill_folder = spill_folder
+        if spill_folder is not None:
+            self.spill_template = os.fsencode(os.path.join(spill_folder, "cuda-monitor-XXXXXX"))
+            self.spill_name = self.spill_template
+
+    def allow_spilling(self, size_t size):
+        """Let `size` more bytes be written to the spill folder."""
+        if self.spill_template is not None:
+            atomic_add(&self.spill_allowance, size)
+
+    @property
+    def spill_room(self):
+        """How many bytes may still be written there."""
+        return max(<Py_ssize_t>(atomic_get(&self.spill_allowance) - atomic_get(&self.spilled)), 0)
+
+    @property
+    def has_spilled(self):
+        return atomic_get(&self.spilled) != 0
 
     @property
     def used(self):
@@ -67,6 +104,8 @@ cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil:
     cdef size_t step
     if block.used + size <= block.reserved:
         return True
+    if block.may_spill and is_worth_spilling(block, budget):
+        spill(block, budget)
     step = max(size, min(block.reserved, LARGEST_STEP, budget.limit // 64))
     if not budget.reserve(step):
         return False
@@ -81,6 +120,46 @@ cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil:
         prefault(block.data + block.reserved, step)
     block.reserved += step
     return True
+
+
+cdef bint is_worth_spilling(const Block* block, Budget budget) noexcept nogil:
+    if block.used < min(budget.limit // 32, LARGEST_SPILL):
+        return False
+    if atomic_get(&budget.spilled) + block.used > atomic_get(&budget.spill_allowance):
+        return False
+    return block.spilled or atomic_get(&budget.rows) > budget.row_allowance() // 2
+
+
+cdef void spill(Block* block, Budget budget) noexcept nogil:
+    """Move the block's bytes to its file. A failure uses up the budget's allowance."""
+    cdef int file = block.file if block.spilled else nameless_file(budget.spill_name)
+    cdef size_t written = 0
+    cdef ssize_t count
+    while file >= 0 and written < block.used:
+        count = pwrite(file, block.data + written, block.used - written, block.spilled + written)
+        if count > 0:
+            written += count
+        elif count == 0 or errno != EINTR:
+            break
+    if written < block.used:
+        atomic_set(&budget.spill_allowance, atomic_get(&budget.spilled))
+        if file >= 0 and not block.spilled:
+            close(file)
+        return
+    atomic_add(&budget.spilled, written)
+    budget.release(block.reserved)
+    free_memory(block)
+    block[0] = Block(NULL, 0, 0, 0, True, block.spilled + written, file)
+
+
+cdef int nameless_file(const char* template) noexcept nogil:
+    """A private file that is gone once it is closed, however the process ends. -1 on failure."""
+    cdef char* name = strdup(template)
+    cdef int file = mkostemp(name, O_CLOEXEC) if name else -1
+    if file >= 0:
+        unlink(name)
+    free(name)
+    return file
 
 
 cdef bint grow(Block* block, size_t capacity) noexcept nogil:
@@ -105,6 +184,12 @@ cdef bint grow(Block* block, size_t capacity) noexcept nogil:
 
 
 cdef void block_free(Block* block) noexcept nogil:
+    free_memory(block)
+    if block.spilled:
+        close(block.file)
+
+
+cdef void free_memory(Block* block) noexcept nogil:
     if block.capacity >= MAPPED_BLOCK:
         munmap(block.data, block.capacity + SLACK)
     else:
@@ -112,10 +197,15 @@ cdef void block_free(Block* block) noexcept nogil:
 
 
 @cython.final
-cdef class _Memory:
+cdef class BlockOwner:
     """Owns a block for as long as an array views it."""
 
     cdef Block block
+
+    @property
+    def spill_file(self):
+        """(descriptor, size) of the file with the bytes that come before these, or None."""
+        return (self.block.file, self.block.spilled) if self.block.spilled else None
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef void* data = self.block.data if self.block.data else <void*>&self.block
@@ -127,10 +217,10 @@ cdef class _Memory:
 
 cdef object block_take(Block* block, Budget budget):
     """Hand the bytes to Python without copying them, and leave the block empty."""
-    cdef _Memory memory = _Memory()
+    cdef BlockOwner memory = BlockOwner()
     if 0 < block.used and block.capacity < MAPPED_BLOCK:
         grow(block, block.used)
     memory.block = block[0]
     budget.release(block.reserved)
-    block[0] = Block(NULL, 0, 0, 0)
+    block[0] = Block(NULL, 0, 0, 0, block.may_spill, 0, 0)
     return memoryview(memory)

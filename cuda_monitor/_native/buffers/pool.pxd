@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 
-cdef struct Buffer:
-    Buffer* next
+cdef struct PoolBuffer:
+    PoolBuffer* next
     uint8_t* data
     size_t size
     size_t filled  # While it is lent, how much CUPTI may fill.
@@ -13,25 +13,25 @@ cdef struct Buffer:
     size_t layout_words
 
 
-cdef struct Queue:
-    Buffer* first
-    Buffer* last
+cdef struct BufferList:
+    PoolBuffer* first
+    PoolBuffer* last
 
 
 cdef struct Pool:
     size_t buffer_size
     size_t allocated
     uint64_t next_serial
-    Queue idle
+    BufferList idle
     size_t idle_count
-    Queue retired  # Still mapped, but with no memory behind them.
+    BufferList retired  # Still mapped, but with no memory behind them.
     size_t retired_count
 
 
-cdef void queue_push(Queue* queue, Buffer* buffer) noexcept nogil
-cdef Buffer* queue_pop(Queue* queue) noexcept nogil
-cdef Buffer* queue_remove(Queue* queue, const uint8_t* data) noexcept nogil
-cdef Buffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil
-cdef void pool_release(Pool* pool, Buffer* buffer) noexcept nogil
+cdef void list_push(BufferList* buffers, PoolBuffer* buffer) noexcept nogil
+cdef PoolBuffer* list_pop(BufferList* buffers) noexcept nogil
+cdef PoolBuffer* list_remove(BufferList* buffers, const uint8_t* data) noexcept nogil
+cdef PoolBuffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil
+cdef void pool_release(Pool* pool, PoolBuffer* buffer) noexcept nogil
 cdef void pool_trim(Pool* pool) noexcept nogil
 cdef void pool_clear(Pool* pool) noexcept nogil

@@ -1,4 +1,4 @@
-"""A bounded pool of recycled buffers, and queues of them. The caller does the locking.
+"""A bounded pool of recycled buffers, and lists of them. The caller does the locking.
 
 CUPTI can hand a buffer back while a thread that lost its core is about to write a record there.
 So a buffer rests before it is lent again, and stays mapped for a while after it is given up.
@@ -29,23 +29,23 @@ cdef int64_t REST_NS = 250_000_000
 cdef int64_t MAPPED_NS = 5_000_000_000
 
 
-cdef void queue_push(Queue* queue, Buffer* buffer) noexcept nogil:
+cdef void list_push(BufferList* buffers, PoolBuffer* buffer) noexcept nogil:
     buffer.next = NULL
-    if queue.first:
-        queue.last.next = buffer
+    if buffers.first:
+        buffers.last.next = buffer
     else:
-        queue.first = buffer
-    queue.last = buffer
+        buffers.first = buffer
+    buffers.last = buffer
 
 
-cdef Buffer* queue_pop(Queue* queue) noexcept nogil:
-    return queue_remove(queue, queue.first.data) if queue.first else NULL
+cdef PoolBuffer* list_pop(BufferList* buffers) noexcept nogil:
+    return list_remove(buffers, buffers.first.data) if buffers.first else NULL
 
 
-cdef Buffer* queue_remove(Queue* queue, const uint8_t* data) noexcept nogil:
+cdef PoolBuffer* list_remove(BufferList* buffers, const uint8_t* data) noexcept nogil:
     """Take out the buffer with this memory. Null if it is not there: it may be another tool's."""
-    cdef Buffer* previous = NULL
-    cdef Buffer* buffer = queue.first
+    cdef PoolBuffer* previous = NULL
+    cdef PoolBuffer* buffer = buffers.first
     while buffer and buffer.data != data:
         previous = buffer
         buffer = buffer.next
@@ -53,15 +53,15 @@ cdef Buffer* queue_remove(Queue* queue, const uint8_t* data) noexcept nogil:
         if previous:
             previous.next = buffer.next
         else:
-            queue.first = buffer.next
-        if queue.last == buffer:
-            queue.last = previous
+            buffers.first = buffer.next
+        if buffers.last == buffer:
+            buffers.last = previous
     return buffer
 
 
-cdef Buffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil:
+cdef PoolBuffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil:
     """A buffer whose first bytes are zero, or null if that would take the pool past `limit`."""
-    cdef Buffer* buffer = NULL
+    cdef PoolBuffer* buffer = NULL
     cdef size_t size = pool.buffer_size
     if pool.idle_count and age(pool.idle.first) >= REST_NS:
         buffer = take_idle(pool)
@@ -83,9 +83,9 @@ cdef Buffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil:
     return buffer
 
 
-cdef Buffer* allocate(size_t size) noexcept nogil:
+cdef PoolBuffer* allocate(size_t size) noexcept nogil:
     # Mapped, so that the memory of a burst goes back to the system.
-    cdef Buffer* buffer = <Buffer*>calloc(1, sizeof(Buffer))
+    cdef PoolBuffer* buffer = <PoolBuffer*>calloc(1, sizeof(PoolBuffer))
     cdef void* data = MAP_FAILED
     if buffer:
         data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
@@ -97,7 +97,7 @@ cdef Buffer* allocate(size_t size) noexcept nogil:
     return buffer
 
 
-cdef void pool_release(Pool* pool, Buffer* buffer) noexcept nogil:
+cdef void pool_release(Pool* pool, PoolBuffer* buffer) noexcept nogil:
     free(buffer.layout)
     buffer.layout = NULL
     buffer.layout_words = 0
@@ -109,7 +109,7 @@ cdef void pool_release(Pool* pool, Buffer* buffer) noexcept nogil:
         buffer.next = pool.idle.first
         pool.idle.first = buffer
     else:
-        queue_push(&pool.idle, buffer)
+        list_push(&pool.idle, buffer)
     pool.idle_count += 1
 
 
@@ -128,24 +128,24 @@ cdef size_t pool_in_use(const Pool* pool) noexcept nogil:
     return pool.allocated - pool.idle_count * pool.buffer_size
 
 
-cdef int64_t age(const Buffer* buffer) noexcept nogil:
+cdef int64_t age(const PoolBuffer* buffer) noexcept nogil:
     return steady() - buffer.returned_at
 
 
-cdef Buffer* take_idle(Pool* pool) noexcept nogil:
+cdef PoolBuffer* take_idle(Pool* pool) noexcept nogil:
     pool.idle_count -= 1
-    return queue_pop(&pool.idle)
+    return list_pop(&pool.idle)
 
 
-cdef void retire(Pool* pool, Buffer* buffer) noexcept nogil:
+cdef void retire(Pool* pool, PoolBuffer* buffer) noexcept nogil:
     madvise(buffer.data, buffer.size + SLACK, MADV_DONTNEED)
     pool.allocated -= buffer.size + SLACK
-    queue_push(&pool.retired, buffer)
+    list_push(&pool.retired, buffer)
     pool.retired_count += 1
     while pool.retired_count > MOST_RETIRED or (
         pool.retired_count and age(pool.retired.first) > MAPPED_NS
     ):
-        buffer = queue_pop(&pool.retired)
+        buffer = list_pop(&pool.retired)
         pool.retired_count -= 1
         munmap(buffer.data, buffer.size + SLACK)
         free(buffer)

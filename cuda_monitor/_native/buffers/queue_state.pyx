@@ -10,11 +10,10 @@ from cuda_monitor._native.buffers.pool cimport (
     pool_acquire,
     pool_release,
     pool_trim,
-    queue_pop,
-    queue_push,
-    queue_remove,
+    list_pop,
+    list_push,
+    list_remove,
 )
-from cuda_monitor._native.workarounds.graph_budget cimport ration_charge, ration_charge_buffer
 from cuda_monitor._native.system cimport (
     atomic_set,
     pthread_atfork,
@@ -26,14 +25,14 @@ from cuda_monitor._native.system cimport (
     pthread_mutex_unlock,
     steady,
 )
-from cuda_monitor._native.buffers.window cimport Span, window_span
+from cuda_monitor._native.buffers.window cimport ByteRange, window_span
 from cuda_monitor._native.abi cimport (
     CUpti_ActivityFieldLayoutEntry,
     CUpti_ActivityRecordLayout,
     CUpti_BufferCallbackCompleteInfo,
 )
 
-# Buffer callbacks get no user data, so each lane needs functions of its own.
+# Buffer callbacks get no user data, so each queue needs functions of its own.
 cdef extern from *:
     """
     static void (*cm_request)(int, uint8_t**, size_t*, size_t*);
@@ -52,142 +51,149 @@ cdef extern from *:
         ) { cm_complete(n, data, filled, NULL); }
     #define CM_ROW(n) \\
         {cm_request_##n, cm_complete_##n, cm_classic_request_##n, cm_classic_complete_##n},
-    #define CM_EACH_LANE(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
-    CM_EACH_LANE(CM_CALLBACKS)
-    static void* cm_callbacks[][4] = {CM_EACH_LANE(CM_ROW)};
+    #define CM_EACH_QUEUE(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
+    CM_EACH_QUEUE(CM_CALLBACKS)
+    static void* cm_callbacks[][4] = {CM_EACH_QUEUE(CM_ROW)};
     """
     void (*cm_request)(int, uint8_t**, size_t*, size_t*) noexcept nogil
     void (*cm_complete)(int, uint8_t*, size_t, CUpti_BufferCallbackCompleteInfo*) noexcept nogil
-    void* cm_callbacks[LANES][4]
+    void* cm_callbacks[QUEUES][4]
 
 
-cdef Lane lanes[LANES]
-cdef size_t next_lane
+cdef QueueState queues[QUEUES]
+cdef size_t next_queue
 cdef size_t SMALLEST_PORTION = 8 << 10
 cdef size_t LARGEST_RECORD = 512
 cdef int64_t BRIEF_NS = 40_000_000
 
 
-cdef Lane* lane_claim() noexcept nogil:
-    """The free lane that has rested longest, or null. Called with the GIL."""
-    global next_lane
-    cdef Lane* lane
-    for _ in range(LANES):
-        lane = &lanes[next_lane]
-        next_lane = (next_lane + 1) % LANES
-        if not lane.claimed:
-            lane.claimed = True
-            return lane
+cdef QueueState* queue_claim() noexcept nogil:
+    """The free queue that has rested longest, or null. Called with the GIL."""
+    global next_queue
+    cdef QueueState* queue
+    for _ in range(QUEUES):
+        queue = &queues[next_queue]
+        next_queue = (next_queue + 1) % QUEUES
+        if not queue.claimed:
+            queue.claimed = True
+            return queue
     return NULL
 
 
-cdef dict lane_callbacks(Lane* lane):
+cdef dict queue_callbacks(QueueState* queue):
     """The addresses of the buffer callbacks, a pair for each kind of records."""
-    cdef void** row = cm_callbacks[lane - &lanes[0]]
+    cdef void** row = cm_callbacks[queue.index]
     return {
         "v2": (<size_t>row[0], <size_t>row[1]),
         "classic": (<size_t>row[2], <size_t>row[3]),
     }
 
 
-cdef Buffer* lane_acquire(Lane* lane) noexcept nogil:
-    """A buffer, if the most generous monitor allows one: a stalled one must not starve others."""
-    cdef size_t limit = lane.fixed_limit
-    cdef Window* window = lane.windows
-    cdef Buffer* buffer
+cdef PoolBuffer* queue_acquire(QueueState* queue) noexcept nogil:
+    """A buffer, if any monitor has room for one. A stalled monitor must not starve the rest."""
+    cdef size_t limit = queue.fixed_limit
+    cdef Window* window = queue.windows
+    cdef PoolBuffer* buffer
     while window:
         limit = max(limit, (<Decoder>window.decoder).budget.pool_allowance())
         window = window.next
-    buffer = pool_acquire(&lane.pool, limit) if lane.open else NULL
-    charge(lane)
+    buffer = pool_acquire(&queue.pool, limit) if queue.open else NULL
+    charge(queue)
     return buffer
 
 
-cdef void lane_release(Lane* lane, Buffer* buffer) noexcept nogil:
-    pool_release(&lane.pool, buffer)
-    lane_trim(lane)
+cdef void queue_release(QueueState* queue, PoolBuffer* buffer) noexcept nogil:
+    pool_release(&queue.pool, buffer)
+    queue_trim(queue)
 
 
-cdef void lane_trim(Lane* lane) noexcept nogil:
-    pool_trim(&lane.pool)
-    charge(lane)
+cdef void queue_trim(QueueState* queue) noexcept nogil:
+    pool_trim(&queue.pool)
+    charge(queue)
 
 
-cdef void charge(Lane* lane) noexcept nogil:
-    cdef Window* window = lane.windows
+cdef void charge(QueueState* queue) noexcept nogil:
+    cdef Window* window = queue.windows
     while window:
-        atomic_set(&(<Decoder>window.decoder).budget.pool, lane.pool.allocated)
+        atomic_set(&(<Decoder>window.decoder).budget.pool, queue.pool.allocated)
         window = window.next
 
 
-cdef void submit(Lane* lane, Buffer* buffer) noexcept nogil:
-    queue_push(&lane.ready, buffer)
-    lane.submitted += 1
-    pthread_cond_broadcast(&lane.work)
+cdef void submit(QueueState* queue, PoolBuffer* buffer) noexcept nogil:
+    list_push(&queue.ready, buffer)
+    queue.submitted += 1
+    pthread_cond_broadcast(&queue.work)
 
 
-cdef size_t next_portion(Lane* lane) noexcept nogil:
-    """On a GPU that never idles, rows wait until a shared buffer is full. So fit it to the pace."""
-    cdef int64_t asked_at = steady(), lasted = asked_at - lane.last_lent_at
-    if lane.last_lent_at and lasted < BRIEF_NS:
-        lane.portion = min(2 * lane.portion, lane.pool.buffer_size)
-    elif lane.last_lent_at and lasted > 4 * BRIEF_NS:
-        lane.portion = lane.portion // (lasted // (2 * BRIEF_NS))
-    lane.last_lent_at = asked_at
-    lane.portion = max(lane.portion // SMALLEST_PORTION, 1) * SMALLEST_PORTION
-    return lane.portion
+cdef size_t next_portion(QueueState* queue) noexcept nogil:
+    """How many bytes of a shared buffer to lend: as many as will be filled in about 0.1 s.
+
+    On a GPU that never idles, rows wait until their buffer is full.
+    """
+    cdef int64_t asked_at = steady(), lasted = asked_at - queue.last_lent_at
+    if queue.last_lent_at and lasted < BRIEF_NS:
+        queue.portion = min(2 * queue.portion, queue.pool.buffer_size)
+    elif queue.last_lent_at and lasted > 4 * BRIEF_NS:
+        queue.portion = queue.portion // (lasted // (2 * BRIEF_NS))
+    queue.last_lent_at = asked_at
+    queue.portion = max(queue.portion // SMALLEST_PORTION, 1) * SMALLEST_PORTION
+    return queue.portion
 
 
-cdef void note_unfilled(Lane* lane, size_t filled) noexcept nogil:
+cdef void note_unfilled(QueueState* queue, size_t filled) noexcept nogil:
     """A flush took the newest shared buffer back, so how long it lasted tells nothing."""
-    lane.last_lent_at = 0
-    if filled < lane.portion // 8:  # CUPTI zeroes all of it, on the launching thread.
-        lane.portion //= 2
+    queue.last_lent_at = 0
+    if filled < queue.portion // 8:  # CUPTI zeroes all of it, on the launching thread.
+        queue.portion //= 2
 
 
 cdef void request(int index, uint8_t** data, size_t* size, size_t* most) noexcept nogil:
     """Lend CUPTI a buffer. Given none, it drops records and counts them."""
-    cdef Lane* lane = &lanes[index]
-    pthread_mutex_lock(&lane.lock)
-    ration_charge_buffer(&lane.ration, lane.lent.last, lane.classic_layout, lane.classic_words)
-    cdef Buffer* buffer = lane_acquire(lane)
+    cdef QueueState* queue = &queues[index]
+    pthread_mutex_lock(&queue.lock)
+    if queue.hooks.on_filled and queue.lent.last:
+        queue.hooks.on_filled(queue.lent.last, queue.classic_layout, queue.classic_words)
+    cdef PoolBuffer* buffer = queue_acquire(queue)
     data[0], size[0], most[0] = NULL, 0, 0
     if buffer:
-        buffer.filled = min(next_portion(lane), buffer.size) if lane.shares else buffer.size
+        buffer.filled = min(next_portion(queue), buffer.size) if queue.shares else buffer.size
         data[0], size[0] = buffer.data, buffer.filled
-        queue_push(&lane.lent, buffer)
-    else:
-        ration_charge(&lane.ration, 1)
-    pthread_mutex_unlock(&lane.lock)
+        list_push(&queue.lent, buffer)
+    elif queue.hooks.on_refused:
+        queue.hooks.on_refused()
+    pthread_mutex_unlock(&queue.lock)
 
 
 cdef void complete(
     int index, uint8_t* data, size_t filled, CUpti_BufferCallbackCompleteInfo* info
 ) noexcept nogil:
-    cdef Lane* lane = &lanes[index]
+    cdef QueueState* queue = &queues[index]
     cdef uint64_t turn
-    pthread_mutex_lock(&lane.lock)
-    cdef Buffer* buffer = queue_remove(&lane.lent, data)
+    pthread_mutex_lock(&queue.lock)
+    cdef PoolBuffer* buffer = list_remove(&queue.lent, data)
     if buffer:
-        if lane.shares and lane.lent.first == NULL and filled + LARGEST_RECORD < buffer.filled:
-            note_unfilled(lane, filled)
+        if queue.shares and queue.lent.first == NULL and filled + LARGEST_RECORD < buffer.filled:
+            note_unfilled(queue, filled)
         buffer.filled = min(filled, buffer.filled)
-        ration_charge_buffer(&lane.ration, buffer, lane.classic_layout, lane.classic_words)
+        buffer.returned_at = steady()
+        queue.returned += 1
+        if queue.hooks.on_filled:
+            queue.hooks.on_filled(buffer, queue.classic_layout, queue.classic_words)
         if info and info.ppRecordLayouts:
             copy_layout(buffer, info)
-        lane_submit_calls(lane)  # First, so that no batch has work without its launch call.
-        submit(lane, buffer)
-        turn = lane.submitted
-        while lane.synchronous and lane.open and lane.decoded < turn:
-            pthread_cond_wait(&lane.progress, &lane.lock)
-    pthread_mutex_unlock(&lane.lock)
+        queue_submit_calls(queue)  # First, so that no batch has work without its launch call.
+        submit(queue, buffer)
+        turn = queue.submitted
+        while queue.synchronous and queue.open and queue.decoded < turn:
+            pthread_cond_wait(&queue.progress, &queue.lock)
+    pthread_mutex_unlock(&queue.lock)
 
 
 cdef inline uint32_t clamped(size_t value) noexcept nogil:
     return min(value, <size_t>0xFFFFFFFFU)
 
 
-cdef void copy_layout(Buffer* buffer, CUpti_BufferCallbackCompleteInfo* info) noexcept nogil:
+cdef void copy_layout(PoolBuffer* buffer, CUpti_BufferCallbackCompleteInfo* info) noexcept nogil:
     """CUPTI's layouts are valid only during the callback."""
     cdef size_t size = 0, kind, i, step
     cdef CUpti_ActivityRecordLayout* layout
@@ -219,43 +225,49 @@ cdef void copy_layout(Buffer* buffer, CUpti_BufferCallbackCompleteInfo* info) no
             header = <KindLayout*>(fields + layout.numFields)
 
 
-cdef void lane_submit_calls(Lane* lane) noexcept nogil:
-    if lane.call_log:
-        lane.call_log.is_call_log = True
-        submit(lane, lane.call_log)
-        lane.call_log = NULL
+cdef void queue_submit_calls(QueueState* queue) noexcept nogil:
+    if queue.call_log:
+        queue.call_log.is_call_log = True
+        submit(queue, queue.call_log)
+        queue.call_log = NULL
 
 
-cdef void* lane_decode(void* argument) noexcept nogil:
-    """The decoding thread: runs until the lane is closed and nothing is left."""
-    cdef Lane* lane = <Lane*>argument
-    cdef Buffer* buffer
-    pthread_mutex_lock(&lane.lock)
-    while lane.open or lane.ready.first:
-        if lane.ready.first == NULL:
-            pthread_cond_wait(&lane.work, &lane.lock)
+cdef void* queue_decode(void* argument) noexcept nogil:
+    """The decoding thread: runs until the queue is closed and nothing is left."""
+    cdef QueueState* queue = <QueueState*>argument
+    cdef PoolBuffer* buffer
+    pthread_mutex_lock(&queue.lock)
+    while queue.open or queue.ready.first:
+        if queue.ready.first == NULL:
+            pthread_cond_wait(&queue.work, &queue.lock)
             continue
-        buffer = queue_pop(&lane.ready)
-        pthread_mutex_unlock(&lane.lock)
-        distribute(lane, buffer)
-        pthread_mutex_lock(&lane.lock)
-        lane_release(lane, buffer)
-        lane.decoded += 1
-        pthread_cond_broadcast(&lane.progress)
-    pthread_mutex_unlock(&lane.lock)
+        buffer = list_pop(&queue.ready)
+        hooks = queue.hooks
+        pthread_mutex_unlock(&queue.lock)
+        if hooks.before_decoding and not buffer.is_call_log:
+            hooks.before_decoding(buffer)
+        distribute(queue, buffer)
+        pthread_mutex_lock(&queue.lock)
+        if buffer.layout:  # The buffer takes the older copy away, to be freed.
+            queue.latest_layout, buffer.layout = buffer.layout, queue.latest_layout
+            queue.latest_words = buffer.layout_words
+        queue_release(queue, buffer)
+        queue.decoded += 1
+        pthread_cond_broadcast(&queue.progress)
+    pthread_mutex_unlock(&queue.lock)
     return NULL
 
 
-cdef void distribute(Lane* lane, Buffer* buffer) noexcept nogil:
+cdef void distribute(QueueState* queue, PoolBuffer* buffer) noexcept nogil:
     cdef const uint32_t* layout = buffer.layout
     cdef size_t words = buffer.layout_words
-    cdef Span span
+    cdef ByteRange span
     if buffer.is_call_log:
-        layout, words = lane.call_layout, lane.call_words
-    elif lane.classic_words:
-        layout, words = lane.classic_layout, lane.classic_words
-    pthread_mutex_lock(&lane.decoding)
-    cdef Window* window = lane.windows
+        layout, words = queue.call_layout, queue.call_words
+    elif queue.classic_words:
+        layout, words = queue.classic_layout, queue.classic_words
+    pthread_mutex_lock(&queue.decoding)
+    cdef Window* window = queue.windows
     while window:
         span = window_span(window, buffer, layout, words)
         if span.begin < span.end:
@@ -264,24 +276,24 @@ cdef void distribute(Lane* lane, Buffer* buffer) noexcept nogil:
                 span.end - span.begin, layout, words
             )
         window = window.next
-    pthread_mutex_unlock(&lane.decoding)
+    pthread_mutex_unlock(&queue.decoding)
 
 
-cdef void reset_lanes() noexcept nogil:
+cdef void reset_queues() noexcept nogil:
     """At import, and in a forked child: there the threads are gone and locks may be held."""
     cdef size_t i
     cdef bint claimed
-    for i in range(LANES):
-        claimed = lanes[i].claimed
-        memset(&lanes[i], 0, sizeof(Lane))
-        lanes[i].claimed = claimed
-        pthread_mutex_init(&lanes[i].decoding, NULL)
-        pthread_mutex_init(&lanes[i].lock, NULL)
-        pthread_cond_init(&lanes[i].work, NULL)
-        pthread_cond_init(&lanes[i].progress, NULL)
+    for i in range(QUEUES):
+        claimed = queues[i].claimed
+        memset(&queues[i], 0, sizeof(QueueState))
+        queues[i].index, queues[i].claimed = i, claimed
+        pthread_mutex_init(&queues[i].decoding, NULL)
+        pthread_mutex_init(&queues[i].lock, NULL)
+        pthread_cond_init(&queues[i].work, NULL)
+        pthread_cond_init(&queues[i].progress, NULL)
 
 
 cm_request = request
 cm_complete = complete
-reset_lanes()
-pthread_atfork(NULL, NULL, reset_lanes)
+reset_queues()
+pthread_atfork(NULL, NULL, reset_queues)

@@ -2,17 +2,17 @@ cimport cython
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cuda_monitor._native.buffers.memory cimport Block, Budget
-from cuda_monitor._native.decode.plan cimport MAX_KINDS, Column, Plan, Step
+from cuda_monitor._native.decode.plan cimport MAX_KINDS, WantedColumn, Plan, PlanStep
 from cuda_monitor._native.decode.hot_loop cimport CACHE_SIZE, Cached
 from cuda_monitor._native.decode.strings cimport StringTable
 from cuda_monitor._native.system cimport pthread_mutex_t
 
 cdef enum Channel:
     ACTIVITY  # Buffers that CUPTI filled.
-    CALL_LOG  # Buffers that the collector's API callback filled.
+    CALL_LOG  # Buffers that our subscriber callback filled. It numbers its kinds by itself.
 
 
-cdef struct Table:
+cdef struct RowBlock:
     Block block
     size_t row_size
     bint timed  # Its rows begin with `start` and `end`.
@@ -20,19 +20,19 @@ cdef struct Table:
     int64_t last_start
 
 
-cdef struct Wanted:
+cdef struct WantedKind:
     bint known
-    Table* table
-    Channel channel
-    Column* columns
+    RowBlock* table
+    bint is_muted
+    WantedColumn* columns
     size_t column_count
-    int gate  # The field that holds an API call's number, or -1.
+    int filter  # The field that holds an API call's number, or -1.
     const char** call_names  # Null for a call to leave out.
     size_t call_count
     bint other_calls  # Whether to keep calls past the end of `call_names`.
 
 
-cdef struct Program:
+cdef struct LayoutPlans:
     uint32_t* layout
     size_t words
     Plan plans[MAX_KINDS]
@@ -44,13 +44,13 @@ cdef class Decoder:
     cdef readonly bint follows_pointers
     cdef pthread_mutex_t lock
     cdef int pid
-    cdef Table tables[MAX_KINDS]
+    cdef RowBlock tables[MAX_KINDS]
     cdef size_t table_count
-    cdef Wanted wanted[MAX_KINDS]
-    cdef Program programs[2]
+    cdef WantedKind wanted[2][MAX_KINDS]
+    cdef LayoutPlans compiled[2]
     cdef StringTable strings
     cdef Cached cache[CACHE_SIZE]
-    cdef size_t dropped
+    cdef size_t dropped  # Written under the lock, but read without it too.
     cdef size_t unknown
     cdef list keep_alive
     cdef const uint64_t* replay_pointers
@@ -62,15 +62,15 @@ cdef class Decoder:
     ) noexcept nogil
     cdef bint prepare(self, Channel channel, const uint32_t* layout, size_t words) noexcept nogil
     cdef const uint8_t* decode_run(
-        self, const Plan* plan, const Wanted* wanted, const uint8_t* record, const uint8_t* last
+        self, const Plan* plan, const WantedKind* wanted, const uint8_t* record, const uint8_t* last
     ) noexcept nogil
     cdef const uint8_t* copy_plainly(
-        self, const Plan* plan, Table* table, const uint8_t* record, const uint8_t* last
+        self, const Plan* plan, RowBlock* table, const uint8_t* record, const uint8_t* last
     ) noexcept nogil
     cdef void decode_record(
-        self, const Plan* plan, const Wanted* wanted, const uint8_t* record
+        self, const Plan* plan, const WantedKind* wanted, const uint8_t* record
     ) noexcept nogil
     cdef bint run_step(
-        self, const Step* step, const Wanted* wanted, const uint8_t* record, uint8_t* row
+        self, const PlanStep* step, const WantedKind* wanted, const uint8_t* record, uint8_t* row
     ) noexcept nogil
     cdef const uint8_t* follow(self, uint64_t pointer, size_t size) noexcept nogil

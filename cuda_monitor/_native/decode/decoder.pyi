@@ -19,11 +19,19 @@ class Decoder:
         kind: int,
         table: int,
         columns: Sequence[tuple[int, str, int, int | None, int, int, int]],
+        logged: bool = False,
     ) -> None: ...
     def name_calls(
-        self, kind: int, field: int, names: Iterable[bytes | None], others: bool
+        self,
+        kind: int,
+        field: int,
+        names: Iterable[bytes | None],
+        others: bool,
+        logged: bool = False,
     ) -> None: ...
-    def use_call_log(self, kinds: Iterable[int], use: bool) -> None: ...
+    def mute(self, kind: int, is_muted: bool, logged: bool = False) -> None: ...
+    @property
+    def has_dropped(self) -> bool: ...
     def replay(
         self, buffer: bytes, layout: array[int], pointers: Mapping[int, bytes] | None = None
     ) -> None: ...

@@ -5,11 +5,12 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memset
 from posix.unistd cimport getpid
 
-from cuda_monitor._native.workarounds.entry cimport launched_name
+from cuda_monitor._native.workarounds.stale_names cimport launched_name
 from cuda_monitor._native.buffers.memory cimport SLACK, block_extend, block_free, block_take
 from cuda_monitor._native.decode.plan cimport (
     CALL_NAME,
     HIGH_HALF,
+    KIND_BITS,
     LOW_HALF,
     NARROW,
     NOTED_NAME,
@@ -22,9 +23,12 @@ from cuda_monitor._native.decode.plan cimport (
     plan_clear,
     plan_compile,
 )
-from cuda_monitor._native.decode.hot_loop cimport Cursor, Move, Run, cache_entry, copy_run
+from cuda_monitor._native.decode.hot_loop cimport Cursor, Move, RecordRun, cache_entry, copy_run
 from cuda_monitor._native.decode.strings cimport intern, strings_take
 from cuda_monitor._native.system cimport (
+    atomic_add,
+    atomic_get,
+    atomic_set,
     load32,
     load64,
     move16,
@@ -65,20 +69,22 @@ cdef class Decoder:
         self.keep_alive = []
         for kind in known_kinds:
             if 0 <= kind < MAX_KINDS:
-                self.wanted[kind].known = True
+                self.wanted[<int>ACTIVITY][kind].known = True
+        for kind in range(MAX_KINDS):
+            self.wanted[<int>CALL_LOG][kind].known = True
 
     def __dealloc__(self):
-        cdef size_t i
+        cdef size_t i, channel
         if self.pid != getpid():
             return  # The fork may have caught the decoding thread halfway through a change.
         for i in range(MAX_KINDS):
             block_free(&self.tables[i].block)
-            free(self.wanted[i].columns)
-            free(self.wanted[i].call_names)
-            plan_clear(&self.programs[0].plans[i])
-            plan_clear(&self.programs[1].plans[i])
-        free(self.programs[0].layout)
-        free(self.programs[1].layout)
+            for channel in range(2):
+                free(self.wanted[channel][i].columns)
+                free(self.wanted[channel][i].call_names)
+                plan_clear(&self.compiled[channel].plans[i])
+        free(self.compiled[0].layout)
+        free(self.compiled[1].layout)
         block_free(&self.strings.text)
         block_free(&self.strings.slots)
 
@@ -86,44 +92,45 @@ cdef class Decoder:
         """Add a table, and return its index. A `timed` row begins with `start` and `end`."""
         if self.table_count == MAX_KINDS or row_size < (16 if timed else 1):
             raise ValueError("too many tables, or too small a row")
+        self.tables[self.table_count].block.may_spill = True
         self.tables[self.table_count].row_size = row_size
         self.tables[self.table_count].timed = timed
         self.tables[self.table_count].tidy = timed
         self.table_count += 1
         return self.table_count - 1
 
-    def add_kind(self, size_t kind, size_t table, columns):
-        """Send a kind's records to a table.
+    def add_kind(self, size_t kind, size_t table, columns, bint logged=False):
+        """Send a kind's records to a table. A `logged` kind is one of the call log's.
 
-        A column is (field, read, skip, guard, guard_value, offset, size): see `plan.Column`.
+        A column is (field, read, skip, guard, guard_value, offset, size): see `plan.pxd`.
         """
-        if kind >= MAX_KINDS or table >= self.table_count or self.wanted[kind].table:
+        if kind >= MAX_KINDS or table >= self.table_count or self.wanted[logged][kind].table:
             raise ValueError("no such kind or table, or the kind has a table already")
-        cdef Wanted* wanted = &self.wanted[kind]
-        wanted.columns = <Column*>allocate(len(columns), sizeof(Column))
+        cdef WantedKind* wanted = &self.wanted[logged][kind]
+        wanted.columns = <WantedColumn*>allocate(len(columns), sizeof(WantedColumn))
         for field, read, skip, guard, guard_value, offset, size in columns:
             narrowest = 4 if read in ("string", "noted_name", "call_name") else 1
             if size < narrowest or offset + size > self.tables[table].row_size:
                 raise ValueError("a column does not fit its row")
             if read in ("words", "noted_name") and guard is None:
                 raise ValueError(f"a {read} column needs a guard field")
-            wanted.columns[wanted.column_count] = Column(
+            wanted.columns[wanted.column_count] = WantedColumn(
                 field, READS[read], skip, -1 if guard is None else guard, guard_value, offset,
                 size, False
             )
             wanted.column_count += 1
             self.follows_pointers |= read in ("pointee", "words")
-        wanted.gate = -1
+        wanted.filter = -1
         wanted.table = &self.tables[table]
 
-    def name_calls(self, size_t kind, int field, names, bint others):
+    def name_calls(self, size_t kind, int field, names, bint others, bint logged=False):
         """Name an API kind's calls by the number in `field`. A call named None is left out.
 
         `others` says whether to keep calls whose number is past the end of `names`.
         """
-        if kind >= MAX_KINDS or self.wanted[kind].call_names:
+        if kind >= MAX_KINDS or self.wanted[logged][kind].call_names:
             raise ValueError("no such kind, or its calls have names already")
-        cdef Wanted* wanted = &self.wanted[kind]
+        cdef WantedKind* wanted = &self.wanted[logged][kind]
         names = tuple(names)
         self.keep_alive.append(names)
         wanted.call_names = <const char**>allocate(len(names), sizeof(char*))
@@ -132,14 +139,17 @@ cdef class Decoder:
                 wanted.call_names[number] = <const char*>name
         wanted.call_count = len(names)
         wanted.other_calls = others
-        wanted.gate = field
+        wanted.filter = field
 
-    def use_call_log(self, kinds, bint use):
-        """Take these kinds from the collector's call log, or from CUPTI's buffers."""
-        for kind in kinds:
-            if 0 <= kind < MAX_KINDS:
-                self.wanted[kind].channel = CALL_LOG if use else ACTIVITY
-        self.programs[0].words = self.programs[1].words = 0  # Compile the plans again.
+    def mute(self, size_t kind, bint is_muted, bint logged=False):
+        """Pass over a kind's records, or take them again. Call while nothing is being decoded."""
+        if kind < MAX_KINDS:
+            self.wanted[logged][kind].is_muted = is_muted
+
+    @property
+    def has_dropped(self):
+        """Whether any record has found no room since the last `take`."""
+        return atomic_get(&self.dropped) != 0
 
     def replay(self, buffer, layout, pointers=None):
         """Decode a saved buffer, which must have `BUFFER_SLACK` spare bytes at its end.
@@ -174,8 +184,9 @@ cdef class Decoder:
         A table is (its rows' memory, whether they are valid and in order, the offsets of the
         columns that some layout lacked).
         """
-        cdef size_t i, j
-        cdef Table* table
+        cdef size_t i, j, channel
+        cdef RowBlock* table
+        cdef const WantedKind* wanted
         # With the GIL: waiting for it while holding the lock would stall decoding, or deadlock.
         # So could a finalizer, and before Python 3.12 any allocation can run one.
         cdef bint collects = PyGC_Disable()
@@ -187,13 +198,15 @@ cdef class Decoder:
                 tables.append((block_take(&table.block, self.budget), table.tidy, set()))
                 table.tidy = table.timed
                 table.last_start = 0
-            for i in range(MAX_KINDS):
-                for j in range(self.wanted[i].column_count):
-                    if self.wanted[i].columns[j].absent:
-                        absent = tables[self.wanted[i].table - &self.tables[0]][2]
-                        absent.add(self.wanted[i].columns[j].offset)
+            for channel in range(2):
+                for i in range(MAX_KINDS):
+                    wanted = &self.wanted[channel][i]
+                    for j in range(wanted.column_count):
+                        if wanted.columns[j].absent:
+                            tables[wanted.table - &self.tables[0]][2].add(wanted.columns[j].offset)
             taken = tables, strings_take(&self.strings, self.budget), self.dropped, self.unknown
-            self.dropped = self.unknown = 0
+            self.unknown = 0
+            atomic_set(&self.dropped, 0)
             return taken
         finally:
             pthread_mutex_unlock(&self.lock)
@@ -207,23 +220,23 @@ cdef class Decoder:
         """Decode a buffer. `SLACK` bytes past its end must be readable."""
         cdef const uint8_t* end = data + size
         cdef const Plan* plan
-        cdef const Wanted* wanted
+        cdef const WantedKind* wanted
         cdef uint32_t kind
         pthread_mutex_lock(&self.lock)
         # A name's address can be reused once its module is unloaded, so trust it for one buffer.
         memset(self.cache, 0, sizeof(self.cache))
         if self.prepare(channel, layout, words):
             while end - data >= 4:
-                kind = load32(data)
+                kind = load32(data) & KIND_BITS
                 if kind >= MAX_KINDS:
                     break
-                plan = &self.programs[<int>channel].plans[kind]
-                wanted = &self.wanted[kind]
+                plan = &self.compiled[<int>channel].plans[kind]
+                wanted = &self.wanted[<int>channel][kind]
                 if plan.stride == 0 or plan.stride > <size_t>(end - data):
                     break
-                if wanted.table == NULL or wanted.channel != channel:
+                if wanted.table == NULL or wanted.is_muted:
                     self.unknown += wanted.table == NULL and not wanted.known
-                elif plan.readable:
+                elif plan.readable and kind == load32(data):
                     data = self.decode_run(plan, wanted, data, end - plan.stride)
                     continue
                 else:
@@ -234,22 +247,22 @@ cdef class Decoder:
 
     cdef bint prepare(self, Channel channel, const uint32_t* layout, size_t words) noexcept nogil:
         """Compile the plans for `layout`, unless it is the same as last time."""
-        cdef Program* program = &self.programs[<int>channel]
+        cdef LayoutPlans* compiled = &self.compiled[<int>channel]
         cdef const KindLayout* kind
-        cdef Wanted* wanted
+        cdef WantedKind* wanted
         cdef Plan* plan
         cdef size_t at
         if words == 0:
             return False
-        if words == program.words and memcmp(layout, program.layout, 4 * words) == 0:
+        if words == compiled.words and memcmp(layout, compiled.layout, 4 * words) == 0:
             return True
         for at in range(MAX_KINDS):
-            plan_clear(&program.plans[at])
-        free(program.layout)
-        program.layout = <uint32_t*>malloc(4 * words)
-        program.words = words if program.layout else 0
-        if program.layout:
-            memcpy(program.layout, layout, 4 * words)
+            plan_clear(&compiled.plans[at])
+        free(compiled.layout)
+        compiled.layout = <uint32_t*>malloc(4 * words)
+        compiled.words = words if compiled.layout else 0
+        if compiled.layout:
+            memcpy(compiled.layout, layout, 4 * words)
         at = 0
         while 4 * (words - at) >= sizeof(KindLayout):
             kind = <const KindLayout*>(layout + at)
@@ -258,27 +271,27 @@ cdef class Decoder:
                 break
             if kind.kind >= MAX_KINDS or not 4 <= kind.stride <= LARGEST_STRIDE:
                 continue
-            plan = &program.plans[kind.kind]
-            wanted = &self.wanted[kind.kind]
+            plan = &compiled.plans[kind.kind]
+            wanted = &self.wanted[<int>channel][kind.kind]
             plan_clear(plan)
             plan.stride = kind.stride
-            if wanted.table and wanted.channel == channel:
+            if wanted.table:
                 plan_compile(
                     plan, kind, wanted.columns, wanted.column_count, wanted.table.row_size,
-                    wanted.gate
+                    wanted.filter
                 )
         return True
 
     cdef const uint8_t* decode_run(
-        self, const Plan* plan, const Wanted* wanted, const uint8_t* record, const uint8_t* last
+        self, const Plan* plan, const WantedKind* wanted, const uint8_t* record, const uint8_t* last
     ) noexcept nogil:
         """Decode records while they are of one kind, and return where that ends."""
         cdef uint32_t kind = load32(record)
-        cdef bint is_plain = plan.gate_source < 0 and (
+        cdef bint is_plain = plan.filter_source < 0 and (
             plan.step_count == 0 or (plan.step_count == 1 and plan.steps[0].read == STRING)
         )
         while True:
-            if plan.gate_source < 0 or is_wanted_call(wanted, load32(record + plan.gate_source)):
+            if plan.filter_source < 0 or is_wanted_call(wanted, load32(record + plan.filter_source)):
                 self.decode_record(plan, wanted, record)
             record += plan.stride
             if is_plain and record <= last and load32(record) == kind:
@@ -287,11 +300,11 @@ cdef class Decoder:
                 return record
 
     cdef const uint8_t* copy_plainly(
-        self, const Plan* plan, Table* table, const uint8_t* record, const uint8_t* last
+        self, const Plan* plan, RowBlock* table, const uint8_t* record, const uint8_t* last
     ) noexcept nogil:
         """Take the hot loop as far as it goes: it needs room, and strings that are cached."""
         cdef Block* block = &table.block
-        cdef Run run = Run(plan.moves, plan.stride, table.row_size, NULL, 0, 0)
+        cdef RecordRun run = RecordRun(plan.moves, plan.stride, table.row_size, NULL, 0, 0)
         cdef Cursor cursor = Cursor(record, block.data + block.used, table.last_start, table.tidy)
         cdef size_t room = (block.reserved - block.used) // table.row_size
         if plan.step_count:
@@ -304,16 +317,16 @@ cdef class Decoder:
         return cursor.record
 
     cdef void decode_record(
-        self, const Plan* plan, const Wanted* wanted, const uint8_t* record
+        self, const Plan* plan, const WantedKind* wanted, const uint8_t* record
     ) noexcept nogil:
-        cdef Table* table = wanted.table
+        cdef RowBlock* table = wanted.table
         cdef const Move* move = plan.moves
         cdef const Move* moves_end = move + plan.move_count
         cdef int64_t start
         cdef size_t i
         if table.block.used + table.row_size > table.block.reserved:
             if not block_extend(&table.block, self.budget, table.row_size):
-                self.dropped += 1
+                atomic_add(&self.dropped, 1)
                 return
         cdef uint8_t* row = table.block.data + table.block.used
         while move != moves_end:
@@ -329,10 +342,10 @@ cdef class Decoder:
             table.last_start = start
 
     cdef bint run_step(
-        self, const Step* step, const Wanted* wanted, const uint8_t* record, uint8_t* row
+        self, const PlanStep* step, const WantedKind* wanted, const uint8_t* record, uint8_t* row
     ) noexcept nogil:
         """Fill one column. False if the record is lost, in which case it has been counted."""
-        cdef const Column* column = step.column
+        cdef const WantedColumn* column = step.column
         cdef const uint8_t* source = record + step.source
         cdef uint8_t* target = row + step.target
         cdef size_t size = column.size, i
@@ -355,7 +368,7 @@ cdef class Decoder:
             if cached.pointer != pointer:
                 string_id = intern(&self.strings, self.budget, text)
                 if string_id < 0:
-                    self.dropped += 1
+                    atomic_add(&self.dropped, 1)
                     return False
                 cached[0] = Cached(pointer, string_id)
             store32(target, cached.id)
@@ -392,5 +405,5 @@ cdef class Decoder:
         return NULL
 
 
-cdef inline bint is_wanted_call(const Wanted* wanted, uint32_t number) noexcept nogil:
+cdef inline bint is_wanted_call(const WantedKind* wanted, uint32_t number) noexcept nogil:
     return wanted.call_names[number] != NULL if number < wanted.call_count else wanted.other_calls

@@ -20,7 +20,7 @@ cdef extern from "cuda_monitor/_native/decode/hot_loop.h" nogil:
         int64_t last_start
         bint tidy
 
-    ctypedef struct Run "cm_run":
+    ctypedef struct RecordRun "cm_run":
         const Move* moves
         size_t stride
         size_t row_size
@@ -29,4 +29,4 @@ cdef extern from "cuda_monitor/_native/decode/hot_loop.h" nogil:
         size_t string_target
 
     Cached* cache_entry "cm_cache_entry" (Cached* cache, uint64_t pointer)
-    void copy_run "cm_copy_run" (size_t move_count, Run run, Cursor* cursor, size_t most)
+    void copy_run "cm_copy_run" (size_t move_count, RecordRun run, Cursor* cursor, size_t most)

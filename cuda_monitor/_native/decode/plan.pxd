@@ -4,6 +4,7 @@ from cuda_monitor._native.decode.hot_loop cimport Move
 
 cdef enum:
     MAX_KINDS = 128
+    KIND_BITS = 0x7FFFFFFF  # CUPTI sets the remaining bit until the record's work has finished.
 
 cdef enum Read:
     COPY       # The field's bytes, zero-extended.
@@ -21,7 +22,7 @@ cdef enum Read:
 
 
 # What a monitor wants. With a guard, a column is filled only where that field has the value.
-cdef struct Column:
+cdef struct WantedColumn:
     uint32_t field
     Read read
     uint32_t skip
@@ -33,8 +34,8 @@ cdef struct Column:
 
 
 # How to get it from one layout.
-cdef struct Step:
-    const Column* column
+cdef struct PlanStep:
+    const WantedColumn* column
     Read read
     uint32_t source
     uint32_t size
@@ -45,11 +46,11 @@ cdef struct Step:
 cdef struct Plan:
     uint32_t stride
     bint readable
-    int gate_source
+    int filter_source
     uint32_t move_count
     uint32_t step_count
     Move* moves
-    Step* steps
+    PlanStep* steps
 
 
 # A layout is 32-bit words: for each kind, a KindLayout and then its fields.
@@ -67,6 +68,6 @@ cdef struct FieldLayout:
 
 
 cdef void plan_compile(
-    Plan* plan, const KindLayout* layout, Column* columns, size_t count, size_t row_size, int gate
+    Plan* plan, const KindLayout* layout, WantedColumn* columns, size_t count, size_t row_size, int filter
 ) noexcept nogil
 cdef void plan_clear(Plan* plan) noexcept nogil

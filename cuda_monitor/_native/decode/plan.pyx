@@ -27,18 +27,18 @@ cdef void plan_clear(Plan* plan) noexcept nogil:
 
 
 cdef void plan_compile(
-    Plan* plan, const KindLayout* layout, Column* columns, size_t count, size_t row_size, int gate
+    Plan* plan, const KindLayout* layout, WantedColumn* columns, size_t count, size_t row_size, int filter
 ) noexcept nogil:
     """Fill an empty plan. It is not `readable` if the layout makes no sense for the columns."""
     cdef int* sources = <int*>malloc(row_size * sizeof(int))
-    cdef const FieldLayout* gate_field = lookup(layout, gate)
+    cdef const FieldLayout* filter_field = lookup(layout, filter)
     cdef size_t i
     plan.moves = <Move*>calloc(row_size, sizeof(Move))
-    plan.steps = <Step*>calloc(count, sizeof(Step))
+    plan.steps = <PlanStep*>calloc(count, sizeof(PlanStep))
     if sources and plan.moves and plan.steps and is_sound(layout):
         memset(sources, -1, row_size * sizeof(int))
         plan.readable = True
-        plan.gate_source = <int>gate_field.offset if gate_field and gate_field.size >= 4 else -1
+        plan.filter_source = <int>filter_field.offset if filter_field and filter_field.size >= 4 else -1
         for i in range(count):
             plan.readable &= add_column(plan, layout, &columns[i], sources)
         add_moves(plan, sources, row_size)
@@ -64,7 +64,7 @@ cdef const FieldLayout* lookup(const KindLayout* layout, int field) noexcept nog
 
 
 cdef bint add_column(
-    Plan* plan, const KindLayout* layout, Column* column, int* sources
+    Plan* plan, const KindLayout* layout, WantedColumn* column, int* sources
 ) noexcept nogil:
     """Note in `sources` where the column's bytes come from, and add any step that it needs."""
     cdef const FieldLayout* field = lookup(layout, column.field)
@@ -91,7 +91,7 @@ cdef bint add_column(
             return False
     elif field.size != (4 if read == CALL_NAME else sizeof(void*)):
         return False
-    plan.steps[plan.step_count] = Step(
+    plan.steps[plan.step_count] = PlanStep(
         column, read, field.offset, field.size, column.offset, <int>guard.offset if guard else -1
     )
     plan.step_count += 1

@@ -9,7 +9,8 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from cuda_monitor._native.buffers.memory cimport Block, Budget, block_extend, block_free, block_take
-from cuda_monitor._native.system cimport forget_thread, now, pthread_atfork, this_thread
+from cuda_monitor._native.host.clock cimport now
+from cuda_monitor._native.host.thread_state cimport id_before_fork, this_thread
 
 import sys
 from functools import partial
@@ -275,22 +276,13 @@ def after_fork():
     """In a child: nothing records, and only this thread's scopes live on."""
     global logs
     cdef Scope entry
-    cdef uint32_t parent_thread = forking_thread
+    cdef uint32_t parent_thread = id_before_fork()
     logs = []
     for entry in open_entries():
         if entry.thread_id == parent_thread:
             entry.thread_id = this_thread().id
         else:
             unlink(entry)
-
-
-cdef uint32_t forking_thread
-
-
-cdef void note_fork() noexcept nogil:
-    global forking_thread
-    forking_thread = this_thread().id
-    forget_thread()
 
 
 @cython.final
@@ -308,6 +300,7 @@ cdef class ScopeLog:
     def __cinit__(self, Budget budget not None, int64_t since):
         self.budget = budget
         self.since = since
+        self.ranges.may_spill = self.runs.may_spill = True
         self.ids = {"": 0}
 
     def __dealloc__(self):
@@ -367,6 +360,3 @@ cdef class ScopeLog:
             block.used += size
         else:
             self.dropped += 1
-
-
-pthread_atfork(NULL, NULL, note_fork)

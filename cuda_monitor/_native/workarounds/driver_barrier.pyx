@@ -1,16 +1,19 @@
-"""Keeps the program's threads out of the driver while kinds are enabled or disabled.
+"""Keeps the program's threads out of the driver while we do what CUPTI cannot do beside them.
 
-Before 13.0 Update 1, CUPTI holds a lock of its own while it disables kernel tracing, and then
-waits for the GPU and for a lock of the driver's. A graph launch takes the two locks in the other
-order, and both threads hang for good. So the subscriber callback counts the driver calls in
-progress, and holds new ones at their entry for that moment.
+The subscriber callback passes each driver call through `barrier_pass`, which counts the calls in
+progress and can hold new ones at their entry. It serves three of the quirks:
 
-A kernel whose launch is under way while its kind is enabled can get a record that never
-completes, and that holds back all later ones. So launches pause for enabling too.
+- `DISABLE_DEADLOCK`: the barrier is closed while kinds are disabled.
+- `LAUNCH_DURING_ENABLE`: launches pause while kinds are enabled.
+- `FLUSH_RACE`: launches pause while CUPTI is flushed.
+
+A pause ends by itself after a moment. A closed barrier stays closed until it is opened.
 """
 
 from posix.unistd cimport usleep
 
+from cuda_monitor._native.host.thread_state cimport ThreadState, this_thread
+from cuda_monitor._native.workarounds.quiesce cimport quiesce
 from cuda_monitor._native.system cimport (
     atomic_add,
     atomic_get,
@@ -24,62 +27,60 @@ from cuda_monitor._native.system cimport (
 )
 from cuda_monitor._native cimport abi
 
-cdef extern from *:
-    """
-    static __thread size_t cm_depth, cm_entered_in;
-    static __thread int cm_is_keeper;
-    """
-    size_t depth "cm_depth"
-    size_t entered_in "cm_entered_in"
-    bint is_keeper "cm_is_keeper"
-
 cdef unsigned POLL_US = 100
 # In case CUPTI waits for GPU work that it did not trace, and that work for a thread that is held.
 cdef int64_t LONGEST_HOLD_NS = 10 * <int64_t>1_000_000_000
 # A call that began before the callbacks were on is not counted. Where other threads are about,
 # give such a call this long to end.
 cdef int64_t STRAGGLER_NS = 25_000_000
-# A pause ends by itself, since a thread that is held may have the GIL that `gate_resume` needs.
+# A pause ends by itself, since a thread that is held may have the GIL that `barrier_resume` needs.
 cdef int64_t LONGEST_PAUSE_NS = 100_000_000
 cdef int64_t LAUNCH_PATIENCE_NS = 2_000_000_000
+cdef int64_t USUAL_LAUNCH_NS = 200_000
+cdef int64_t FLUSH_PATIENCE_NS = 500_000_000
 
-cdef pthread_mutex_t keeping  # Held by the thread that closed the gate.
+cdef pthread_mutex_t keeping  # Held by the thread that closed the barrier.
 cdef pthread_mutex_t lock
 cdef size_t inside
 cdef size_t held
 cdef size_t era  # Calls that were entered under an earlier subscription never report their exit.
 cdef size_t closed
 cdef size_t paused_until
+cdef size_t saw_overlap
+# A flush can fall within another pause, and so has a pause of its own.
+cdef pthread_mutex_t flushing
+cdef size_t flush_paused_until
 
 
-cdef void gate_reset() noexcept nogil:
+cdef void barrier_reset() noexcept nogil:
     """Forget the calls in progress. Call before their callbacks are turned on."""
     global inside
     pthread_mutex_lock(&lock)
     atomic_add(&era, 1)
     inside = 0
+    atomic_set(&saw_overlap, False)
     pthread_mutex_unlock(&lock)
 
 
-cdef void gate_pass(size_t* in_use, bint entering) noexcept nogil:
+cdef void barrier_pass(size_t* in_use, bint entering) noexcept nogil:
     """Call at the entry and the exit of a driver call."""
-    global depth
-    if not atomic_get(in_use) or is_keeper:
+    cdef ThreadState* thread = this_thread()
+    if not atomic_get(in_use) or thread.is_holding_others:
         return
-    if entered_in != atomic_get(&era):
-        depth = 0
+    if thread.barrier_era != atomic_get(&era):
+        thread.call_depth = 0
     if entering:
-        if not depth:
-            enter()
-        depth += 1
-    elif depth:
-        depth -= 1
-        if not depth:
-            leave()
+        if not thread.call_depth:
+            enter(thread)
+        thread.call_depth += 1
+    elif thread.call_depth:
+        thread.call_depth -= 1
+        if not thread.call_depth:
+            leave(thread)
 
 
-cdef void enter() noexcept nogil:
-    global entered_in, inside
+cdef void enter(ThreadState* thread) noexcept nogil:
+    global inside
     cdef int64_t deadline = 0
     pthread_mutex_lock(&lock)
     while atomic_get(&closed) or is_paused():
@@ -92,47 +93,49 @@ cdef void enter() noexcept nogil:
         usleep(POLL_US)
         pthread_mutex_lock(&lock)
     inside += 1
-    entered_in = era
+    if inside > 1:
+        atomic_set(&saw_overlap, True)
+    thread.barrier_era = era
     pthread_mutex_unlock(&lock)
     if deadline:
         atomic_add(&held, <size_t>-1)
 
 
-cdef void leave() noexcept nogil:
+cdef void leave(ThreadState* thread) noexcept nogil:
     global inside
     pthread_mutex_lock(&lock)
-    inside -= entered_in == era
+    if thread.barrier_era == era:
+        inside -= 1
     pthread_mutex_unlock(&lock)
 
 
-cdef bint gate_disable(
+cdef bint barrier_disable(
     const uint32_t* kinds, size_t count, IsBusy is_busy, void* argument, int64_t quiet_ns,
     int64_t patience_ns
 ) noexcept nogil:
     """Disable the kinds once no call or traced work has been in progress for `quiet_ns`.
 
-    False, with nothing disabled, if that does not come about in `patience_ns`. `is_busy`, which
-    may be null, tells whether CUPTI holds any record.
+    False, with nothing disabled, if that does not come about in `patience_ns`. `is_busy`
+    tells whether CUPTI holds any record.
     """
-    close_gate()
+    close_barrier()
     cdef bint alone = wait_until_alone(is_busy, argument, quiet_ns, patience_ns)
     if alone:
         for i in range(count):
             abi.cuptiActivityDisable(<abi.CUpti_ActivityKind>kinds[i])
-    open_gate()
+    open_barrier()
     return alone
 
 
-cdef abi.CUptiResult gate_enable(
+cdef abi.CUptiResult barrier_enable(
     uint32_t kind, size_t* raised, size_t* lowered, int64_t patience_ns
 ) noexcept nogil:
     """Enable a kind and set its guards' flags, either of which may be null, between two calls.
 
     A pause will not do for this, as it can end by itself.
     """
-    global is_keeper
-    cdef bint was_keeper = is_keeper
-    close_gate()
+    cdef bint was_holding = this_thread().is_holding_others
+    close_barrier()
     cdef int64_t deadline = steady() + patience_ns
     while has_company() and steady() < deadline:
         usleep(POLL_US)
@@ -142,67 +145,88 @@ cdef abi.CUptiResult gate_enable(
         atomic_set(lowered, False)
     result = abi.cuptiActivityEnable(<abi.CUpti_ActivityKind>kind)
     atomic_set(&closed, False)
-    is_keeper = was_keeper
+    this_thread().is_holding_others = was_holding
     pthread_mutex_unlock(&keeping)
     return result
 
 
-cdef bint gate_isolate(size_t* in_use) noexcept nogil:
-    """At a launch's entry: step back out and close the gate, to disable kinds before it goes on.
+cdef bint barrier_isolate(size_t* in_use) noexcept nogil:
+    """At a launch's entry: step back out and close the barrier, to disable kinds before it goes on.
 
     That goes ahead even if others stay inside: it may deadlock, but the launch would crash. False
-    if the gate is not in use.
+    if the barrier is not in use.
     """
-    gate_pass(in_use, False)
-    close_gate()
+    barrier_pass(in_use, False)
+    close_barrier()
     if not atomic_get(in_use):
         return False
     wait_until_alone(NULL, NULL, 0, LAUNCH_PATIENCE_NS)
     return True
 
 
-cdef void gate_rejoin(size_t* in_use) noexcept nogil:
-    """Undo `gate_isolate`. A start may enable the kinds again before this returns."""
-    open_gate()
-    gate_pass(in_use, True)
+cdef void barrier_rejoin(size_t* in_use) noexcept nogil:
+    """Undo `barrier_isolate`. A start may enable the kinds again before this returns."""
+    open_barrier()
+    barrier_pass(in_use, True)
 
 
-cdef void gate_retire(size_t* in_use) noexcept nogil:
+cdef void barrier_retire(size_t* in_use) noexcept nogil:
     """Clear the flag once no launch is isolated. Then none sleeps in a callback again."""
     pthread_mutex_lock(&keeping)
     atomic_set(in_use, False)
     pthread_mutex_unlock(&keeping)
 
 
-cdef void close_gate() noexcept nogil:
-    global is_keeper
+cdef void close_barrier() noexcept nogil:
     pthread_mutex_lock(&keeping)
-    is_keeper = True
+    this_thread().is_holding_others = True
     atomic_set(&closed, True)
 
 
-cdef void open_gate() noexcept nogil:
+cdef void open_barrier() noexcept nogil:
     atomic_set(&closed, False)
     let_through()
     pthread_mutex_unlock(&keeping)
 
 
-cdef void gate_pause(int64_t patience_ns) noexcept nogil:
-    """Hold new calls until `gate_resume`, and wait for those in progress."""
-    global is_keeper
-    is_keeper = True
+cdef void barrier_pause(int64_t patience_ns) noexcept nogil:
+    """Hold new calls until `barrier_resume`, and wait for those in progress."""
+    this_thread().is_holding_others = True
     atomic_set(&paused_until, steady() + patience_ns + LONGEST_PAUSE_NS)
     wait_until_alone(NULL, NULL, 0, patience_ns)
     atomic_set(&paused_until, steady() + LONGEST_PAUSE_NS)
 
 
-cdef void gate_resume() noexcept nogil:
+cdef void barrier_resume() noexcept nogil:
     atomic_set(&paused_until, 0)
     let_through()
 
 
+cdef bint barrier_saw_overlap() noexcept nogil:
+    """Whether two threads have been in the driver at once since the last reset."""
+    return atomic_get(&saw_overlap)
+
+
+cdef abi.CUptiResult barrier_flush(uint32_t flag) noexcept nogil:
+    """Flush CUPTI while no launch is writing its record."""
+    pthread_mutex_lock(&flushing)
+    cdef int64_t began = steady()
+    atomic_set(&flush_paused_until, began + FLUSH_PATIENCE_NS + LONGEST_PAUSE_NS)
+    while has_company() and steady() - began < USUAL_LAUNCH_NS:
+        usleep(POLL_US)
+    # A call that takes longer has lost its core, or is waiting for the GPU. The second kind may
+    # never return, but is not writing either.
+    if has_company():
+        quiesce(FLUSH_PATIENCE_NS)
+    atomic_set(&flush_paused_until, steady() + LONGEST_PAUSE_NS)
+    result = abi.cuptiActivityFlushAll(flag)
+    atomic_set(&flush_paused_until, 0)
+    pthread_mutex_unlock(&flushing)
+    return result
+
+
 cdef bint is_paused() noexcept nogil:
-    cdef int64_t until = atomic_get(&paused_until)
+    cdef int64_t until = max(atomic_get(&paused_until), atomic_get(&flush_paused_until))
     return until and steady() < until
 
 
@@ -228,10 +252,9 @@ cdef bint wait_until_alone(
 
 
 cdef void let_through() noexcept nogil:
-    global is_keeper
     while atomic_get(&held):  # They are inside CUPTI, which the caller may be about to leave.
         usleep(POLL_US)
-    is_keeper = False
+    this_thread().is_holding_others = False
 
 
 cdef bint has_company() noexcept nogil:
@@ -242,9 +265,10 @@ cdef bint has_company() noexcept nogil:
 
 
 cdef void set_up() noexcept nogil:
-    """At import, and in a forked child, where nobody is left to open the gate."""
-    global closed, held, paused_until
-    closed = held = paused_until = 0
+    """At import, and in a forked child, where nobody is left to open the barrier."""
+    global closed, held, paused_until, flush_paused_until
+    closed = held = paused_until = flush_paused_until = 0
+    pthread_mutex_init(&flushing, NULL)
     pthread_mutex_init(&keeping, NULL)
     pthread_mutex_init(&lock, NULL)
 

@@ -1,212 +1,365 @@
-"""Guards against two faults of CUPTI. They run in the subscriber callback, without the GIL.
+"""The one way into the native workarounds: `Workarounds` for Python, and two callback hooks."""
 
-Names. CUPTI 13.0 to 13.4.0 caches kernel names by their address, so once a module is unloaded,
-a new kernel can get an old one's name. The launch callback has the right name. It is noted by
-correlation id, and the decoder prefers it.
+cimport cython
+from libc.stdint cimport INT32_MAX, int64_t, uint8_t
 
-Graphs. With graph-level tracing on, launching a graph that was instantiated earlier crashes
-CUPTI 13.0 and older, and leaves no record in newer ones. Such a launch turns that tracing off
-just in time, and graphs are traced node by node from then on.
-"""
-
-from libc.stdint cimport uint64_t
-from libc.stdlib cimport free, realloc
-from libc.string cimport memcpy, memset, strcmp, strlen
-
-from cuda_monitor._native.workarounds.driver_barrier cimport gate_isolate, gate_pass, gate_rejoin
+from cuda_monitor._native cimport abi
+from cuda_monitor._native.buffers.pool cimport PoolBuffer
+from cuda_monitor._native.buffers.queue cimport BufferQueue, oldest_with_records
+from cuda_monitor._native.buffers.queue_state cimport QUEUES
 from cuda_monitor._native.system cimport (
+    atomic_add,
     atomic_get,
     atomic_set,
-    pthread_mutex_init,
     pthread_mutex_lock,
-    pthread_mutex_t,
     pthread_mutex_unlock,
+    steady,
 )
-from cuda_monitor._native cimport abi
+from cuda_monitor._native.workarounds cimport (
+    driver_barrier,
+    graph_budget,
+    old_graphs,
+    replay_markers,
+    stale_names,
+)
+from cuda_monitor._native.workarounds.quiesce cimport quiesce
+
+from array import array
 
 cdef extern from "cupti_callbacks.h":
     enum:
         CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED
+        CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED
         CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING
+        CU_GRAPH_NODE_TYPE_CONDITIONAL
     ctypedef struct CUpti_ResourceData:
         void* resourceDescriptor
     ctypedef struct CUpti_GraphData:
         void* graphExec
+        int nodeType
+
 
 cdef enum:
-    KERNEL_LAUNCH = 1
-    GRAPH_LAUNCH = 2
-    # A launch's name is kept for so many API calls: several flushes' worth.
-    RECENT_CALLS = 1 << 19
-    NAME_SLOTS = 1 << 16
-    NAME_BYTES = 32 << 20
+    DRIVER_CALLS = 2048
 
 
-cdef struct NameSlot:
-    const char* address
-    size_t copy
+cdef enum CallRole:
+    OTHER_CALL
+    INSTANTIATION
+    KERNEL_LAUNCH
+    GRAPH_LAUNCH
+    PER_THREAD_GRAPH_LAUNCH  # Its null stream is the thread's own default stream.
 
 
-# These take memory only where they are touched.
-cdef size_t recent[RECENT_CALLS]  # A correlation id in the high half, an offset in the low.
-cdef NameSlot slots[NAME_SLOTS]
-cdef char copies[NAME_BYTES]
-cdef size_t slots_used, copies_used = 1, users
-cdef bint has_noted
-cdef pthread_mutex_t lock
-pthread_mutex_init(&lock, NULL)
+# One for each queue. Like the queues these are never freed, for the sake of late callbacks.
+cdef struct WorkaroundState:
+    abi.CUpti_SubscriberHandle subscriber
+    bint is_v2
+    uint8_t roles[DRIVER_CALLS]
+    size_t uses_barrier
+    size_t saw_launch
+    size_t is_noting_names
+    size_t marks_replays
+    size_t bodies_lack_correlation
+    old_graphs.OldGraphGuard old_graph_guard
 
 
-cdef void guards_clear(Guards* guards) noexcept nogil:
-    """A callback that began before unsubscribing may still be running: leave it what it reads."""
-    global users, has_noted, slots_used, copies_used
-    atomic_set(&guards.gating, False)
-    atomic_set(&guards.saw_launch, False)
-    atomic_set(&guards.noting_names, False)
-    forget_graphs(guards)
-    pthread_mutex_lock(&lock)
-    users -= guards.in_use
-    guards.in_use = False
-    if has_noted and not users:
-        memset(recent, 0, sizeof(recent))  # Correlation ids start again if CUPTI is finalized.
-        memset(slots, 0, sizeof(slots))
-        has_noted, slots_used, copies_used = False, 0, 1
-    pthread_mutex_unlock(&lock)
+UNKNOWN_GRAPH = replay_markers.UNKNOWN_GRAPH
+MAY_LAUNCH_GRAPHS = replay_markers.MAY_LAUNCH_GRAPHS
+
+cdef int64_t ENABLING_PATIENCE_NS = 250_000_000
+cdef int64_t QUIET_NS = 3_000_000
+cdef int64_t LONGEST_WITH_GIL_NS = 20_000_000
+cdef int64_t LATE_WRITE_PATIENCE_NS = 500_000_000
+
+cdef WorkaroundState states[QUEUES]
+cdef size_t flush_guards  # How many queues have asked for `guard_flushes`.
+cdef size_t worker_must_rest
+cdef size_t quiesced_at
 
 
-cdef void forget_graphs(Guards* guards) noexcept nogil:
-    atomic_set(&guards.guarding_graphs, False)
-    atomic_set(&guards.met_old_graph, False)
-    pthread_mutex_lock(&lock)
-    free(guards.new_graphs)
-    guards.new_graphs = NULL
-    guards.new_graph_count = 0
-    pthread_mutex_unlock(&lock)
-
-
-cdef void guards_configure(
-    Guards* guards, size_t subscriber, bint is_v2, kernel_launches, graph_launches
-) except *:
-    global users
-    guards_clear(guards)
-    users += 1
-    guards.in_use = True
-    guards.subscriber = <abi.CUpti_SubscriberHandle>subscriber
-    guards.is_v2 = is_v2
-    for calls, launch in ((kernel_launches, KERNEL_LAUNCH), (graph_launches, GRAPH_LAUNCH)):
-        for call in calls:
-            if 0 <= call < DRIVER_CALLS:
-                guards.launches[call] = launch
-
-
-cdef void guards_callback(
-    Guards* guards, CUpti_CallbackDomain domain, uint32_t cbid, const void* details
+cdef void on_driver_call(
+    QueueState* queue, uint32_t cbid, const CUpti_CallbackData* call
 ) noexcept nogil:
-    cdef const abi.CUpti_CallbackData* call = <const abi.CUpti_CallbackData*>details
-    cdef const CUpti_ResourceData* resource = <const CUpti_ResourceData*>details
-    if domain == abi.CUPTI_CB_DOMAIN_RESOURCE:
-        if cbid == CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING:
-            if not atomic_get(&guards.noting_names):
-                start_noting_names(guards)
-        elif cbid == CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED:
-            is_new_graph(guards, (<CUpti_GraphData*>resource.resourceDescriptor).graphExec, True)
-    elif domain == abi.CUPTI_CB_DOMAIN_DRIVER_API:
-        guard_call(guards, guards.launches[cbid] if cbid < DRIVER_CALLS else 0, call)
+    cdef WorkaroundState* state = &states[queue.index]
+    cdef uint8_t role = state.roles[cbid] if cbid < DRIVER_CALLS else OTHER_CALL
+    if role >= KERNEL_LAUNCH and not atomic_get(&state.saw_launch):
+        atomic_set(&state.saw_launch, True)
+    if call.callbackSite == abi.CUPTI_API_ENTER:
+        # The barrier comes first, since kinds change while a call is held there.
+        pass_barrier(state, True)
+        if role == KERNEL_LAUNCH and atomic_get(&state.is_noting_names):
+            stale_names.note_name(call.correlationId, call.symbolName)
+        elif role >= GRAPH_LAUNCH:
+            old_graphs.guard_graph_launch(
+                &state.old_graph_guard, (<void**>call.functionParams)[0], &state.uses_barrier,
+                state.subscriber if state.is_v2 else NULL
+            )
+            graph_budget.enforce_graph_budget(queue, &state.uses_barrier)
+    else:
+        if role == INSTANTIATION:
+            replay_markers.note_instantiation(call, atomic_get(&state.bodies_lack_correlation))
+        elif role >= GRAPH_LAUNCH and atomic_get(&state.marks_replays):
+            replay_markers.mark_replay(queue, call, role == PER_THREAD_GRAPH_LAUNCH)
+        pass_barrier(state, False)
 
 
-cdef void guard_call(
-    Guards* guards, uint8_t launch, const abi.CUpti_CallbackData* call
-) noexcept nogil:
-    cdef bint entering = call.callbackSite == abi.CUPTI_API_ENTER
-    if launch and not atomic_get(&guards.saw_launch):
-        atomic_set(&guards.saw_launch, True)
-    gate_pass(&guards.gating, entering)  # First: kinds are enabled while a call is held there.
-    if entering and launch == KERNEL_LAUNCH and atomic_get(&guards.noting_names):
-        note_name(call.correlationId, call.symbolName)
-    while entering and launch == GRAPH_LAUNCH and traces_whole_graphs(guards):
-        if is_new_graph(guards, (<void**>call.functionParams)[0], False):
-            break
-        stop_tracing_graphs(guards)
-
-
-cdef bint traces_whole_graphs(Guards* guards) noexcept nogil:
-    return atomic_get(&guards.guarding_graphs) and not atomic_get(&guards.met_old_graph)
-
-
-cdef bint launches_graph(Guards* guards, CUpti_CallbackDomain domain, uint32_t cbid) noexcept nogil:
-    if domain != abi.CUPTI_CB_DOMAIN_DRIVER_API or cbid >= DRIVER_CALLS:
-        return False
-    return guards.launches[cbid] == GRAPH_LAUNCH
-
-
-cdef void start_noting_names(Guards* guards) noexcept nogil:
-    cdef uint32_t call
-    atomic_set(&guards.noting_names, True)
-    for call in range(DRIVER_CALLS):
-        if guards.launches[call] == KERNEL_LAUNCH:
-            abi.cuptiEnableCallback(True, guards.subscriber, abi.CUPTI_CB_DOMAIN_DRIVER_API, call)
-
-
-cdef void note_name(uint32_t correlation_id, const char* name) noexcept nogil:
-    global has_noted
-    if name == NULL:
+cdef inline void pass_barrier(WorkaroundState* state, bint entering) noexcept nogil:
+    if not atomic_get(&state.uses_barrier):
         return
-    pthread_mutex_lock(&lock)
-    has_noted = True
-    cdef size_t copy = lasting_copy(name)
-    atomic_set(&recent[correlation_id % RECENT_CALLS], <size_t>correlation_id << 32 | copy)
-    pthread_mutex_unlock(&lock)
+    driver_barrier.barrier_pass(&state.uses_barrier, entering)
+    # CUPTI's worker returns a buffer that one thread has filled while another may still be writing
+    # to it. So once launches overlap, only our guarded flushes may return buffers.
+    if atomic_get(&flush_guards) and not atomic_get(&worker_must_rest):
+        if driver_barrier.barrier_saw_overlap():
+            atomic_set(&worker_must_rest, True)
+            abi.cuptiActivityFlushPeriod(INT32_MAX)
 
 
-cdef size_t lasting_copy(const char* name) noexcept nogil:
-    """The offset in `copies` of a name, which outlives its module there. 0 if there is no room."""
-    global slots_used, copies_used
-    cdef size_t index = (<uint64_t>name * 0x9E3779B97F4A7C15ULL >> 32) % NAME_SLOTS, size
-    while slots[index].address and slots[index].address != name:
-        index = (index + 1) % NAME_SLOTS
-    if slots[index].address and strcmp(copies + slots[index].copy, name) == 0:
-        return slots[index].copy
-    size = strlen(name) + 1
-    if copies_used + size > NAME_BYTES or slots_used > NAME_SLOTS // 2:
-        return 0
-    slots_used += slots[index].address == NULL
-    slots[index] = NameSlot(name, copies_used)
-    memcpy(copies + copies_used, name, size)
-    copies_used += size
-    return slots[index].copy
+cdef void on_resource(QueueState* queue, uint32_t cbid, const void* details) noexcept nogil:
+    cdef WorkaroundState* state = &states[queue.index]
+    cdef const void* resource = (<const CUpti_ResourceData*>details).resourceDescriptor
+    if cbid == CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING:
+        if not atomic_get(&state.is_noting_names):
+            start_noting_names(state)
+    elif cbid == CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED:
+        old_graphs.note_new_graph(&state.old_graph_guard, (<CUpti_GraphData*>resource).graphExec)
+    elif cbid == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED:
+        if (<CUpti_GraphData*>resource).nodeType == CU_GRAPH_NODE_TYPE_CONDITIONAL:
+            replay_markers.note_conditional_node()
 
 
-cdef const char* launched_name(uint32_t correlation_id) noexcept nogil:
-    """The name that was noted for a launch, or null."""
-    cdef size_t entry = atomic_get(&recent[correlation_id % RECENT_CALLS])
-    return copies + <uint32_t>entry if entry >> 32 == correlation_id and <uint32_t>entry else NULL
+cdef CUptiResult flush_safely(uint32_t flag) noexcept nogil:
+    """Flush CUPTI. Every flush goes through here, also those that the program asks for."""
+    if atomic_get(&flush_guards):
+        return driver_barrier.barrier_flush(flag)
+    return abi.cuptiActivityFlushAll(flag)
 
 
-cdef bint is_new_graph(Guards* guards, void* graph, bint add) noexcept nogil:
-    """Whether a graph was instantiated under graph-level tracing. With `add`, note that it was."""
-    cdef size_t i = 0
-    cdef void** grown
-    pthread_mutex_lock(&lock)
-    while i < guards.new_graph_count and guards.new_graphs[i] != graph:
-        i += 1
-    cdef bint found = i < guards.new_graph_count
-    if add and not found:
-        grown = <void**>realloc(guards.new_graphs, (i + 1) * sizeof(void*))
-        if grown:
-            grown[i] = graph
-            guards.new_graphs = grown
-            guards.new_graph_count += 1
-    pthread_mutex_unlock(&lock)
-    return found
+cdef void start_noting_names(WorkaroundState* state) noexcept nogil:
+    cdef uint32_t call
+    atomic_set(&state.is_noting_names, True)
+    for call in range(DRIVER_CALLS):
+        if state.roles[call] == KERNEL_LAUNCH:
+            abi.cuptiEnableCallback(True, state.subscriber, abi.CUPTI_CB_DOMAIN_DRIVER_API, call)
 
 
-cdef void stop_tracing_graphs(Guards* guards) noexcept nogil:
-    cdef abi.CUpti_ActivityKind kind = abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE
-    gate_isolate(&guards.gating)
-    if traces_whole_graphs(guards):
-        if guards.is_v2:
-            abi.cuptiActivityDisable_v2(guards.subscriber, kind, NULL)
+cdef void wait_for_late_writes(const PoolBuffer* buffer) noexcept nogil:
+    """NVTX and API records pass no barrier, but are whole once their thread has run a little."""
+    cdef int64_t began = steady()
+    if buffer.returned_at >= <int64_t>atomic_get(&quiesced_at):
+        quiesce(LATE_WRITE_PATIENCE_NS)
+        atomic_set(&quiesced_at, began)
+
+
+cdef bint holds_records(void* argument) noexcept nogil:
+    cdef QueueState* queue = <QueueState*>argument
+    pthread_mutex_lock(&queue.lock)
+    cdef PoolBuffer* buffer = oldest_with_records(queue)
+    pthread_mutex_unlock(&queue.lock)
+    return buffer != NULL
+
+
+def saw_conditional_node():
+    """Whether a conditional graph node has been made while we were listening."""
+    return replay_markers.saw_conditional_node()
+
+
+def note_plain_graph(size_t graph):
+    """Put no more markers after this graph's replays."""
+    replay_markers.note_plain_graph(graph)
+
+
+@cython.final
+cdef class Workarounds:
+    """The workarounds for one queue and its subscriber. All are off until they are asked for."""
+
+    cdef BufferQueue queue
+    cdef WorkaroundState* state
+    cdef bint has_subscriber, counts_records, guards_flushes
+
+    def __init__(self, BufferQueue queue not None):
+        self.queue = queue
+        self.state = &states[queue.live().index]
+
+    def use_subscriber(
+        self, size_t handle, bint is_v2, kernel_launches, graph_launches,
+        per_thread_graph_launches, instantiations
+    ):
+        """Name the subscriber and the driver's calls, before any callback is enabled."""
+        self.state.subscriber = <abi.CUpti_SubscriberHandle>handle
+        self.state.is_v2 = is_v2
+        for calls, role in (
+            (kernel_launches, KERNEL_LAUNCH),
+            (graph_launches, GRAPH_LAUNCH),
+            (per_thread_graph_launches, PER_THREAD_GRAPH_LAUNCH),
+            (instantiations, INSTANTIATION),
+        ):
+            for call in calls:
+                if 0 <= call < DRIVER_CALLS:
+                    self.state.roles[call] = role
+        replay_markers.prepare_markers()
+        stale_names.begin_using_names()
+        self.has_subscriber = True
+
+    def close(self):
+        """Turn all off. Call after closing the queue, whose decoders may need the noted names."""
+        atomic_set(&self.state.uses_barrier, False)
+        atomic_set(&self.state.saw_launch, False)
+        atomic_set(&self.state.is_noting_names, False)
+        atomic_set(&self.state.marks_replays, False)
+        old_graphs.forget_graphs(&self.state.old_graph_guard)
+        if self.has_subscriber:
+            stale_names.end_using_names()
+        if self.counts_records:
+            atomic_set(&graph_budget.graph_budget().applies, False)
+            self.take_budget_enforced()
+        if self.guards_flushes and not atomic_add(&flush_guards, <size_t>-1):
+            if atomic_get(&worker_must_rest):
+                atomic_set(&worker_must_rest, False)
+                self.rest_worker(False)
+        self.has_subscriber = self.counts_records = self.guards_flushes = False
+
+    def take_saw_launch(self):
+        """Whether the subscriber callback was told of a launch since the last call."""
+        cdef bint saw_launch = atomic_get(&self.state.saw_launch)
+        atomic_set(&self.state.saw_launch, False)
+        return saw_launch
+
+    # Quirk.STALE_NAMES
+
+    def note_names(self):
+        """Note the name of each kernel that is launched from now on."""
+        with nogil:
+            start_noting_names(self.state)
+
+    @property
+    def is_noting_names(self):
+        return atomic_get(&self.state.is_noting_names) != 0
+
+    # Quirk.OLD_GRAPHS
+
+    def guard_old_graphs(self, bint on):
+        """While on, the launch of a graph from before graph-level tracing ends that tracing."""
+        if on:
+            atomic_set(&self.state.old_graph_guard.is_on, True)
         else:
-            abi.cuptiActivityDisable(kind)
-        atomic_set(&guards.met_old_graph, True)  # Last, so that no launch overtakes this call.
-    gate_rejoin(&guards.gating)
+            old_graphs.forget_graphs(&self.state.old_graph_guard)
+
+    @property
+    def met_old_graph(self):
+        return atomic_get(&self.state.old_graph_guard.has_fired) != 0
+
+    # Quirk.HIDDEN_GRAPH_WORK
+
+    def mark_replays(self, bint on, bint bodies_lack_correlation):
+        """Whether to put a marker after the replays that may need one."""
+        atomic_set(&self.state.bodies_lack_correlation, bodies_lack_correlation)
+        atomic_set(&self.state.marks_replays, on)
+
+    # Quirk.GRAPH_BUFFER_REUSE
+
+    def count_records(self):
+        """Charge this queue's records to the graph budget, whenever that applies."""
+        cdef QueueState* queue = self.queue.locked()
+        queue.hooks.on_filled = graph_budget.charge_buffer
+        queue.hooks.on_refused = graph_budget.charge_dropped_record
+        pthread_mutex_unlock(&queue.lock)
+        self.counts_records = True
+
+    def enable_guarded(self, uint32_t kind, bint budgeted):
+        """Enable a classic kind of GPU work and arm its guards at once. Returns CUPTI's result.
+
+        If `budgeted`, all such tracing ends at a graph launch that could fault.
+        """
+        cdef size_t* raised = &graph_budget.graph_budget().applies if budgeted else NULL
+        cdef size_t* lowered = NULL
+        if kind == abi.CUPTI_ACTIVITY_KIND_GRAPH_TRACE:
+            lowered = &self.state.old_graph_guard.has_fired
+        with nogil:
+            result = driver_barrier.barrier_enable(kind, raised, lowered, ENABLING_PATIENCE_NS)
+        return <int>result
+
+    @property
+    def is_budgeting(self):
+        return atomic_get(&graph_budget.graph_budget().applies) != 0
+
+    def charge_forced_flush(self):
+        """Call before a forced flush, which uses up the rest of a device buffer."""
+        graph_budget.charge_forced_flush()
+
+    def renew_budget(self):
+        """Call after finalizing CUPTI, which frees its device buffers."""
+        atomic_set(&graph_budget.graph_budget().spent, 0)
+
+    def take_budget_enforced(self):
+        """Whether the budget has ended the tracing of GPU work since the last call."""
+        cdef size_t* counter = &graph_budget.graph_budget().times_enforced
+        cdef size_t times = atomic_get(counter)
+        atomic_add(counter, -times)
+        return times != 0
+
+    # Quirk.DISABLE_DEADLOCK and Quirk.LAUNCH_DURING_ENABLE
+
+    def use_barrier(self):
+        """Have the driver calls that the subscriber callback is told of pass the barrier."""
+        atomic_set(&self.state.uses_barrier, True)
+        driver_barrier.barrier_reset()
+
+    def retire_barrier(self):
+        """Undo `use_barrier`, once no guard is waiting at the barrier."""
+        with nogil:
+            driver_barrier.barrier_retire(&self.state.uses_barrier)
+
+    def pause_calls(self, double patience):
+        """Hold new calls at the barrier for a moment, and wait for those in progress."""
+        with nogil:
+            driver_barrier.barrier_pause(<int64_t>(patience * 1e9))
+
+    def resume_calls(self):
+        """Undo `pause_calls`, on the same thread."""
+        with nogil:
+            driver_barrier.barrier_resume()
+
+    def disable_alone(self, kinds, double patience):
+        """Disable classic kinds while no other thread is in CUDA. False if that time never came."""
+        cdef QueueState* queue = self.queue.live()
+        cdef bytes packed = array("I", kinds).tobytes()
+        cdef const uint32_t* numbers = <const uint32_t*><const char*>packed
+        cdef size_t count = len(packed) // 4
+        cdef int64_t patience_ns = <int64_t>(patience * 1e9)
+        if atomic_get(&self.state.uses_barrier):
+            with nogil:
+                done = driver_barrier.barrier_disable(
+                    numbers, count, holds_records, queue, QUIET_NS, patience_ns
+                )
+            return done
+        # Without a subscription, keeping the GIL is what stops Python's threads. Any other thread
+        # can be seen only by the records that it makes.
+        driver_barrier.barrier_reset()
+        return driver_barrier.barrier_disable(
+            numbers, count, holds_records, queue, QUIET_NS, LONGEST_WITH_GIL_NS
+        )
+
+    # Quirk.FLUSH_RACE and Quirk.WORKER_DEADLOCK
+
+    def guard_flushes(self):
+        """Pause launches during each flush, and let other records be finished before decoding."""
+        cdef QueueState* queue = self.queue.locked()
+        queue.hooks.before_decoding = wait_for_late_writes
+        pthread_mutex_unlock(&queue.lock)
+        self.guards_flushes = True
+        atomic_add(&flush_guards, 1)
+
+    def rest_worker(self, bint resting):
+        """Keep CUPTI's worker thread from waking by itself, or let it again if that is safe."""
+        with nogil:
+            if not resting and not atomic_get(&worker_must_rest):
+                abi.cuptiActivityFlushPeriod(0)
+            # Read again, as a launch may have raised the flag meanwhile.
+            if resting or atomic_get(&worker_must_rest):
+                abi.cuptiActivityFlushPeriod(INT32_MAX)
+
+    @property
+    def keeps_worker_resting(self):
+        return atomic_get(&worker_must_rest) != 0

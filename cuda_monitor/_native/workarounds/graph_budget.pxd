@@ -1,19 +1,20 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t
 
-from cuda_monitor._native.buffers.pool cimport Buffer
+from cuda_monitor._native.buffers.pool cimport PoolBuffer
+from cuda_monitor._native.buffers.queue_state cimport QueueState
 
 
-cdef struct Ration:
+# There is one for the process, as there is one client of the classic API.
+cdef struct GraphBudget:
     size_t applies
-    size_t times_spent
-    uint64_t uncounted  # The serial of the first buffer that is yet to be counted.
+    size_t times_enforced
+    size_t spent  # In records.
 
 
-cdef void ration_charge(Ration* ration, size_t records) noexcept nogil
-cdef void ration_charge_buffer(
-    Ration* ration, const Buffer* buffer, const uint32_t* layout, size_t words
+cdef GraphBudget* graph_budget() noexcept nogil
+cdef void charge_dropped_record() noexcept nogil
+cdef void charge_buffer(
+    const PoolBuffer* buffer, const uint32_t* layout, size_t words
 ) noexcept nogil
-cdef void ration_charge_forced_flush() noexcept nogil
-cdef void ration_renew() noexcept nogil
-cdef bint ration_is_spent(const Buffer* filling) noexcept nogil
-cdef void ration_enforce(Ration* ration, size_t* gating) noexcept nogil
+cdef void charge_forced_flush() noexcept nogil
+cdef void enforce_graph_budget(QueueState* queue, size_t* uses_barrier) noexcept nogil

@@ -1,18 +1,16 @@
-"""A grace period, after which no other thread is still in a short stretch of code.
+"""Waits until no other thread can still be in a short stretch of code that it was in.
 
 No fixed wait will do: a thread that loses its core stays where it is for any length of time.
 """
 
-from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport atoi, free, realloc
 from libc.string cimport strrchr
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.unistd cimport close, read, usleep
 
+from cuda_monitor._native.host.thread_state cimport this_thread
 from cuda_monitor._native.system cimport read_clock, steady
-
-from threading import get_native_id
 
 cdef extern from "<dirent.h>" nogil:
     ctypedef struct DIR
@@ -35,16 +33,20 @@ cdef unsigned BLIND_WAIT_US = 100_000
 
 def wait(double patience):
     """Wait until each other thread has slept or run for a while, for `patience` seconds at most."""
-    cdef int64_t deadline = steady() + <int64_t>(patience * 1e9)
-    cdef int caller = get_native_id()
     with nogil:
-        # One that slept may have been waiting for a lock that a runnable one held.
-        if wait_for_runners(caller, deadline):
-            wait_for_runners(caller, deadline)
+        quiesce(<int64_t>(patience * 1e9))
+
+
+cdef void quiesce(int64_t patience_ns) noexcept nogil:
+    cdef int64_t deadline = steady() + patience_ns
+    cdef int caller = this_thread().id
+    # A thread that slept may have been waiting for a lock that a runnable one held: look twice.
+    if wait_for_runners(caller, deadline):
+        wait_for_runners(caller, deadline)
 
 
 cdef bint wait_for_runners(int caller, int64_t deadline) noexcept nogil:
-    """Whether there were any."""
+    """Wait for the threads that are runnable now. False if there are none."""
     cdef Runner* runners = NULL
     cdef size_t count = 0, i
     cdef int64_t now
@@ -60,7 +62,7 @@ cdef bint wait_for_runners(int caller, int64_t deadline) noexcept nogil:
 
 
 cdef bint find_runners(int caller, Runner** runners, size_t* count) noexcept nogil:
-    """False if some may be missing."""
+    """List the other runnable threads. False if the list may be incomplete."""
     cdef DIR* tasks = opendir("/proc/self/task")
     if tasks == NULL:
         return False

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import os
 import platform
+import shutil
+import sys
+import textwrap
 
 from cuda_monitor import __version__
 from cuda_monitor._errors import Error, UnavailableError
 from cuda_monitor._native import abi
 from cuda_monitor.cli import demo_workload
-from cuda_monitor.cupti import _driver, _locate, library
+from cuda_monitor.cupti import library, quirks
 from cuda_monitor.recording import process
 from cuda_monitor.recording.monitor import Monitor
 
@@ -28,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     """Check each thing that recording needs, in order. Returns 1 at the first that is wrong."""
-    headers = library.release_name(abi.HEADER_VERSION)
+    headers = quirks.release_name(abi.HEADER_VERSION)
     _row("cuda_monitor", f"{__version__}, built with the headers of CUPTI {headers}")
     _row("python", f"{platform.python_version()} on {platform.machine()}")
     try:
@@ -41,16 +43,11 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _check_driver() -> None:
-    for path in _locate.installed(99):
+    for path in library.installed_copies(99):
         _row("installed", path)
     version = library.driver_version()
     _row("driver", f"supports CUDA {version // 1000}.{version % 1000 // 10}")
-    if failure := _driver.initialise():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "" if visible is None else f", and that CUDA_VISIBLE_DEVICES={visible!r} names it"
-        raise UnavailableError(
-            f"CUDA does not start ({failure}). Check that nvidia-smi lists a GPU{hint}."
-        )
+    library.require_gpu()
     for device in process.devices():
         facts = f"compute capability {device.compute_capability}, {device.memory_bytes >> 20} MiB"
         _row(f"device {device.id}", f"{device.name}, {facts}")
@@ -60,6 +57,9 @@ def _check_cupti() -> None:
     cupti = library.load()
     _row("libcupti", f"{cupti.path}, CUPTI {cupti.release}")
     _row("chosen since", cupti.reason)
+    for quirk in quirks.Quirk:
+        if quirk in cupti.quirks:
+            _row("known fault", f"{quirk.symptom} {quirk.remedy}")
     workload = demo_workload.Workload()
     with Monitor() as monitor:
         workload.run()
@@ -75,4 +75,6 @@ def _check_cupti() -> None:
 
 
 def _row(label: str, text: str) -> None:
-    print(f"{label:<14}{text}")
+    """A label and a text. Sentences are wrapped, and paths are left whole."""
+    width = max(shutil.get_terminal_size().columns, 60) if label == "known fault" else sys.maxsize
+    print(textwrap.fill(text, width, initial_indent=f"{label:<14}", subsequent_indent=" " * 14))

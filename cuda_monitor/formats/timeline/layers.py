@@ -87,7 +87,9 @@ class Layers:
         if has(ranges, *_SPAN):
             # A suspended task's scope is not inside whatever else its thread had open.
             suspended = column(ranges, "source") == schema.SOURCE_TASK
-            yield self._slices("ranges", where(ranges, ~suspended), holds=True)
+            start_end = column(ranges, "source") == schema.SOURCE_NVTX_START_END
+            yield self._slices("ranges", where(ranges, ~suspended & ~start_end), holds=True)
+            yield self._slices("ranges", where(ranges, start_end), topic="NVTX start/end")
             yield self._slices("ranges", where(ranges, suspended), topic="tasks")
             yield self._slices("task_runs", self._tables["task_runs"], holds=True)
         if len(self._tables.with_context("ranges")):

@@ -24,6 +24,7 @@ ROUTINE_REASONS = ("slow", "request", "signal")
 FAULT_REASONS = ("exception", "hang")
 """The reasons whose dumps may be the only evidence of a failure, least valuable first."""
 REPORT_FILE = "report.txt"
+_USUAL_COMPRESSION = 4
 _CUT_MARGIN = 0.8
 """A dump that is too large is cut to this share of the limit, as rows compress unevenly."""
 
@@ -73,7 +74,9 @@ class DumpFolder:
     def _save(self, tables: Tables, reason: str, report: str) -> _KeptDump:
         """Of a trace that is larger than the limit by itself, save the end."""
         from cuda_monitor import formats
+        from cuda_monitor.formats.disk import require_room
 
+        require_room(self._path, min(tables.nbytes // _USUAL_COMPRESSION, self._max_bytes))
         self._path.mkdir(parents=True, exist_ok=True)
         while True:
             with tempfile.TemporaryDirectory(prefix=".dump-", dir=self._path) as scratch:

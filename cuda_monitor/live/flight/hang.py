@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from cuda_monitor import recording
 from cuda_monitor.analysis.attribution import can_attribute, scope_paths
 from cuda_monitor.display.cells import duration, printable, short_name
 from cuda_monitor.live.flight.ring import as_trace
@@ -31,18 +31,18 @@ def hang_headline(seconds: float, rank: int | None = None) -> str:
 def hang_report(
     seconds: float,
     batches: Sequence[Tables],
-    flushed: Sequence[Tables],
+    held: Tables,
     open_scopes: Iterable[tuple[int, str, int]],
 ) -> str:
     """Name the unfinished work, and give each thread's stack.
 
-    `batches` are all that the flight recorder holds. `flushed` are those that this hang's forced
-    flush gave: unfinished work in the others belongs to earlier hangs.
+    `batches` are all that the flight recorder holds. `held` is the work that CUPTI has yet to
+    deliver.
     """
-    whole = as_trace(list(batches))
+    whole = as_trace(list(batches), held)
     lines = [
         hang_headline(seconds, whole.info.rank),
-        *_unfinished_work(whole, flushed),
+        *_unfinished_work(whole, held),
         python_stacks(open_scopes),
     ]
     return "\n".join(lines)
@@ -72,12 +72,11 @@ def _age(start: int) -> str:
     """How long a scope has been open. Its start is 0 if it was opened with nothing recording."""
     if not start:
         return "since before recording began"
-    now = time.time_ns()  # This must be the clock that scopes take their start from.
-    return f"for {duration(max(now - start, 0))}"
+    return f"for {duration(max(recording.now_ns() - start, 0))}"
 
 
-def _unfinished_work(whole: Tables, flushed: Sequence[Tables]) -> Iterator[str]:
-    tables = {name: _flushed_rows(whole, flushed, name) for name in schema.GPU_TABLES}
+def _unfinished_work(whole: Tables, held: Tables) -> Iterator[str]:
+    tables = {name: _held_rows(whole, held, name) for name in schema.GPU_TABLES}
     table_names = np.repeat(list(tables), [len(rows) for rows in tables.values()])
     work = np.concatenate([_places(rows) for rows in tables.values()])
     if not len(work):
@@ -99,11 +98,11 @@ def _unfinished_work(whole: Tables, flushed: Sequence[Tables]) -> Iterator[str]:
         yield f"And on {len(streams) - _STREAMS_SHOWN:,} more streams."
 
 
-def _flushed_rows(whole: Tables, flushed: Sequence[Tables], table: str) -> Rows:
-    """A table's unfinished rows, less those of earlier hangs."""
+def _held_rows(whole: Tables, held: Tables, table: str) -> Rows:
+    """A table's unfinished rows, less any that were delivered without their times."""
     rows = whole[schema.INCOMPLETE + table]
-    launches = [_places(batch[schema.INCOMPLETE + table])["correlation_id"] for batch in flushed]
-    return rows[np.isin(_places(rows)["correlation_id"], np.concatenate([[], *launches]))]
+    launches = _places(held[schema.INCOMPLETE + table])["correlation_id"]
+    return rows[np.isin(_places(rows)["correlation_id"], launches)]
 
 
 def _places(rows: Rows) -> Rows:

@@ -100,9 +100,9 @@ class FlightRecorder:
             slow, self._slow = self._slow, None
             return slow
 
-    def dump(self, reason: str, report: str) -> Path:
-        """Save the ring as a trace."""
+    def dump(self, reason: str, report: str, held: Tables | None = None) -> Path:
+        """Save the ring as a trace, with any work that CUPTI still holds."""
         if self._folder is None:
             raise UsageError("There is nowhere to dump to: pass dump_dir to Watch.")
         with self._writing:
-            return self._folder.write(as_trace(self.batches()), reason, report)
+            return self._folder.write(as_trace(self.batches(), held), reason, report)

@@ -96,11 +96,18 @@ def _end_of_gpu_work(batch: Tables) -> int | None:
     return max(ends, default=None)
 
 
-def as_trace(batches: list[Tables]) -> Tables:
-    """One trace that stands alone: a scope that is still open ends where the trace does."""
+def as_trace(batches: list[Tables], held: Tables | None = None) -> Tables:
+    """One trace that stands alone: a scope that is still open ends where the trace does.
+
+    `held` is GPU work that CUPTI has yet to deliver.
+    """
+    if held is not None:
+        batches = [*batches, replace(held, info=batches[-1].info if batches else held.info)]
     whole = concat(batches)
-    arrays = {**whole.arrays, **{table: whole.with_context(table) for table in whole.context}}
-    return Tables(arrays, whole.strings, whole.health, replace(whole.info, finished=True))
+    host_tables = [table for table in whole.context if table in schema.HOST_TABLES]
+    arrays = {**whole.arrays, **{table: whole.with_context(table) for table in host_tables}}
+    context = {table: rows for table, rows in whole.context.items() if table not in host_tables}
+    return Tables(arrays, whole.strings, whole.health, replace(whole.info, finished=True), context)
 
 
 def latest_rows(tables: Tables, max_bytes: int, note: str) -> Tables:

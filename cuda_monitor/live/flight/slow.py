@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from cuda_monitor.analysis.attribution import can_attribute, launch_stacks
-from cuda_monitor.analysis.columns import Column, column, group, has, sums
+from cuda_monitor.analysis.attribution import can_attribute, range_totals
+from cuda_monitor.analysis.columns import Column, column, has
 from cuda_monitor.analysis.work import executions, timed
 from cuda_monitor.display.cells import duration, printable
 from cuda_monitor.live.stats.series import OTHER, SeriesNames
@@ -63,17 +62,10 @@ class SlowScopes:
 
 
 def _kernel_times(batch: Tables) -> tuple[Column, Column]:
-    """For each run of a scope, oldest first: its name's id, and the time of its kernels."""
-    kernels = executions(batch, (), "Timing scopes").rows
-    stacks = launch_stacks(batch, kernels)
-    # A kernel outside all scopes has a top of -1. Those are summed in place 0, which is cut off.
-    direct = sums(stacks.top + 1, kernels["end"] - kernels["start"], len(stacks.parent) + 1)[1:]
-    launching = np.flatnonzero(direct)
-    inner, frames = replace(stacks, top=launching.astype(np.int32)).members()
-    order = np.argsort(frames)
-    inner, frames = inner[order], frames[order]
-    runs, firsts = group(stacks.range_id[frames])
-    return stacks.name_id[frames[firsts]], sums(runs, direct[launching[inner]], len(firsts))
+    """For each run of a scope, by name and oldest first: its name's id and its kernels' time."""
+    runs = range_totals(batch, executions(batch, (), "Timing scopes").rows)
+    runs = runs[runs["total_ns"] > 0]
+    return runs["name_id"], runs["total_ns"]
 
 
 class _DurationHistory:

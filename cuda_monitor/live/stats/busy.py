@@ -4,19 +4,77 @@ from __future__ import annotations
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column
+from cuda_monitor.analysis.columns import Column, column
 from cuda_monitor.analysis.intervals import Intervals
+from cuda_monitor.analysis.work import timed
+from cuda_monitor.tables import Rows, Tables, schema
 
 _KEPT = 1 << 18
 """How many separate busy intervals are remembered, so that late records are not counted twice."""
 
 
+def device_ids(*parts: Tables) -> list[int]:
+    """The devices that have GPU work in any of these, finished or not."""
+    tables = [prefix + table for table in schema.GPU_TABLES for prefix in ("", schema.INCOMPLETE)]
+    ids = np.concatenate([column(part[table], "device_id") for part in parts for table in tables])
+    return np.flatnonzero(np.bincount(ids)).tolist()
+
+
 class BusyTime:
+    """One device's busy time, up to the end of the latest batch.
+
+    CUPTI delivers a buffer only once all its work has finished, which on a GPU that never idles
+    can be minutes later. So the work that it still holds is counted too, and a device with
+    unfinished work counts as busy since its last work ended. If that proves too much, as when a
+    stream was only waiting, later busy time makes up for it.
+    """
+
+    def __init__(self, device_id: int, since: int) -> None:
+        self._device_id = device_id
+        self._union = _Union(since)
+        self._finished_ns = self._reported_ns = 0
+        self._latest_end = since
+        self._newest_unfinished = -1  # The correlation id, as of the batch before.
+        self._has_work_since = 0
+
+    def add(self, batch: Tables, held: Tables) -> int:
+        """The nanoseconds that this batch, and the work held back at its end, add."""
+        work = [self._own(timed(part, t)) for part in (batch, held) for t in schema.GPU_TABLES]
+        start, end = (np.concatenate([rows[name] for rows in work]) for name in ("start", "end"))
+        if len(start):
+            self._finished_ns += self._union.add(start, end)
+            self._latest_end = max(self._latest_end, int(end.max()))
+        added = max(self._finished_ns + self._running_ns(batch, held) - self._reported_ns, 0)
+        self._reported_ns += added
+        return added
+
+    def _running_ns(self, batch: Tables, held: Tables) -> int:
+        unfinished = [self._own(held[schema.INCOMPLETE + table]) for table in schema.GPU_TABLES]
+        ids = np.concatenate([column(rows, "correlation_id", np.uint64) for rows in unfinished])
+        if not len(ids) or batch.info.end is None:
+            self._newest_unfinished = -1
+            return 0
+        # Held records, unlike batches, may have only the low bits of their ids.
+        oldest, low_bits = int(ids.min()), np.uint64(0xFFFFFFFF)
+        if oldest > self._newest_unfinished:
+            calls = batch["api_calls"]
+            is_launch = column(calls, "correlation_id", np.uint64) & low_bits == oldest & low_bits
+            starts = column(calls, "start", np.int64)[is_launch]
+            self._has_work_since = int(starts[starts > 0].min(initial=batch.info.end))
+        self._newest_unfinished = int(ids.max())
+        return max(batch.info.end - max(self._has_work_since, self._latest_end), 0)
+
+    def _own(self, rows: Rows) -> Rows:
+        is_own = column(rows, "device_id") == self._device_id
+        return rows if is_own.all() else rows[is_own]
+
+
+class _Union:
     """The union of all intervals given so far. It remembers the latest stretches of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, since: int) -> None:
         self._busy = Intervals(np.empty(0, np.int64), np.empty(0, np.int64))
-        self._forgotten_until = 0
+        self._forgotten_until = since
 
     def add(self, start: Column, end: Column) -> int:
         """The nanoseconds that these intervals add. Time before what is remembered adds none."""

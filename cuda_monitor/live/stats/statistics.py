@@ -14,7 +14,7 @@ from cuda_monitor.analysis import counters
 from cuda_monitor.analysis.attribution import can_attribute, range_totals
 from cuda_monitor.analysis.columns import Column, column, has, labels, largest_first, rows_of, texts
 from cuda_monitor.analysis.work import executions, timed
-from cuda_monitor.live.stats.busy import BusyTime
+from cuda_monitor.live.stats.busy import BusyTime, device_ids
 from cuda_monitor.live.stats.periods import PeriodTallies
 from cuda_monitor.live.stats.series import SeriesNames
 from cuda_monitor.tables import Health, Rows, Tables, schema
@@ -50,7 +50,8 @@ class Statistics:
         self._devices: dict[int, PeriodTallies] = defaultdict(
             lambda: PeriodTallies(1, ("busy_ns", "copy_bytes"))
         )
-        self._busy: dict[int, BusyTime] = defaultdict(BusyTime)
+        self._busy: dict[int, BusyTime] = {}
+        self._began = 0
         self._copied: Counter[tuple[int, str]] = Counter()
         self._readings: dict[tuple[int, str], float] = {}
         self._health = Health()
@@ -58,10 +59,14 @@ class Statistics:
         self._period_starts = (0, 0)
         """`_recorded_ns` at the start of the previous period and of the current one."""
 
-    def add(self, batch: Tables) -> None:
-        """Count a batch."""
+    def add(self, batch: Tables, held: Tables | None = None, untraced_ns: int = 0) -> None:
+        """Count a batch.
+
+        `held` is the GPU work that CUPTI has yet to deliver, which counts towards busy time only.
+        `untraced_ns` is for how much of the batch another profiler had CUPTI.
+        """
         with self._lock:
-            self._advance(batch)
+            self._advance(batch, untraced_ns)
             self._health += Health(
                 batch.health.dropped, batch.health.incomplete, batch.health.unknown
             )
@@ -71,7 +76,7 @@ class Statistics:
             durations = kernels["end"] - kernels["start"]
             self._add_kernels(kernels, names, durations)
             self._add_scopes(batch, kernels)
-            self._add_devices(batch, kernels, durations)
+            self._add_devices(batch, held or Tables(), kernels, durations)
             for series in counters.series(batch):
                 self._readings[series.device_id, series.name] = float(series.values.mean())
 
@@ -95,13 +100,14 @@ class Statistics:
                 whole, recent, self._recorded_ns, copied, readings, self._health
             )
 
-    def _advance(self, batch: Tables) -> None:
+    def _advance(self, batch: Tables, untraced_ns: int) -> None:
         if self._recorded_ns - self._period_starts[1] >= PERIOD_NS:
             self._period_starts = self._period_starts[1], self._recorded_ns
             for periods in (self._kernels, self._scopes, *self._devices.values()):
                 periods.turn()
         if batch.info.start is not None and batch.info.end is not None:
-            self._recorded_ns += max(batch.info.end - batch.info.start, 0)
+            self._began = self._began or batch.info.start
+            self._recorded_ns += max(batch.info.end - batch.info.start - untraced_ns, 0)
 
     def _add_kernels(self, kernels: Rows, names: Sequence[str], durations: Column) -> None:
         ids = column(kernels, "name_id", np.intp)
@@ -125,15 +131,12 @@ class Statistics:
         np.add.at(tally.sums["kernel_count"], rows, launched)
         np.add.at(tally.sums["kernel_ns"], rows, kernel_ns)
 
-    def _add_devices(self, batch: Tables, kernels: Rows, durations: Column) -> None:
-        work = [timed(batch, table) for table in schema.GPU_TABLES]
-        start, end = (np.concatenate([rows[name] for rows in work]) for name in ("start", "end"))
-        devices = np.concatenate([column(rows, "device_id") for rows in work])
+    def _add_devices(self, batch: Tables, held: Tables, kernels: Rows, durations: Column) -> None:
         copies = batch["memcpys"]
-        for device in np.flatnonzero(np.bincount(devices)).tolist():
+        for device in device_ids(batch, held):
             tally = self._devices[device].current
-            here = devices == device
-            tally.sums["busy_ns"] += self._busy[device].add(start[here], end[here])
+            busy = self._busy.setdefault(device, BusyTime(device, self._began))
+            tally.sums["busy_ns"] += busy.add(batch, held)
             own = durations[column(kernels, "device_id") == device]
             tally.add(np.zeros(len(own), np.intp), own)
             for direction, nbytes in _bytes_by_direction(copies, device):

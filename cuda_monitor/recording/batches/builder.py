@@ -1,126 +1,239 @@
-"""Assemble decoded rows, scopes and NVTX markers into one `Tables` a batch."""
+"""From native rows to a batch: `SelectionDecoder` gives arrays, and `BatchBuilder` joins them."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cuda_monitor._native import abi
 from cuda_monitor._native.buffers.memory import Budget
-from cuda_monitor._native.host.scopes import ScopeLog
+from cuda_monitor._native.decode.decoder import BUFFER_SLACK, Decoder
+from cuda_monitor._native.decode.strings import readable
+from cuda_monitor._native.host import call_log
 from cuda_monitor.cupti import _calls
-from cuda_monitor.recording.batches import carryover
-from cuda_monitor.recording.instruments import nvtx
-from cuda_monitor.recording.sink import Sink
-from cuda_monitor.tables import Health, Rows, Strings, StringsBuilder, Tables, schema
-from cuda_monitor.tables.container import in_time_order, join, not_in, renumber, take
+from cuda_monitor.cupti._enums import ActivityKind, ApiFieldIds, KernelFieldIds
+from cuda_monitor.cupti._records import FAMILY_OF
+from cuda_monitor.recording.batches import carryover, spill
+from cuda_monitor.recording.batches.draft import Draft
+from cuda_monitor.tables import Health, Rows, Tables
+from cuda_monitor.tables.container import in_time_order, not_in, renumber, with_columns
 
-_MOST_OPEN_MARKERS = 1 << 16
-_FORGOTTEN = "some GPU work came too long after its launch for its own batch to tell its scope"
+if TYPE_CHECKING:
+    from array import array
+
+    from cuda_monitor.recording.instruments import Instrument
+    from cuda_monitor.recording.selection import Selection
+
+_LOGGED_CALLS = "logged_calls"
 _STATIC_TABLES = ("device", "context", "stream")
+_FORGOTTEN = "some GPU work came too long after its launch for its own batch to tell its scope"
+
+_readable = lru_cache(maxsize=8192)(readable)
 
 
-class Batcher:
-    """Cuts one monitor's records into batches."""
+class SelectionDecoder:
+    """A native decoder that is set up for one selection, and the arrays that come out of it.
 
-    def __init__(self, sink: Sink, since: int) -> None:
-        self._sink = sink
-        self._since = since
-        self.scopes = ScopeLog(sink.decoder.budget, since)
-        self.history = carryover.History(sink.decoder.budget.limit // 16)
-        self._markers: tuple[Rows, Strings] | None = None
+    The call log has tables of its own. Its calls are published as `api_calls`, beside any of
+    CUPTI's own API records, and its other tables are for the instruments.
+    """
+
+    def __init__(self, selection: Selection, budget: Budget, *, noted_names: bool = False) -> None:
+        """With `noted_names`, a kernel's name comes from its launch where that was noted."""
+        self.noted_names = noted_names
+        self.selection = selection
+        self.budget = budget
+        self.native = Decoder(budget, ActivityKind)
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        for table, choice in selection.tables.items():
+            self._add_table(table, table, choice.kinds, logged=False)
+        if calls := selection.tables.get("api_calls"):
+            self._add_table(_LOGGED_CALLS, "api_calls", calls.kinds, logged=True)
+        for table, (kind, columns) in call_log.TABLES.items():
+            dtype = self._dtypes[table] = np.dtype(list(columns), align=True)
+            recipes = [
+                (field, "copy", 0, None, 0, _offset(dtype, name), dtype[name].itemsize)
+                for field, (name, _) in enumerate(columns)
+            ]
+            self.native.add_kind(kind, self.native.add_table(dtype.itemsize, False), recipes, True)
+
+    def _add_table(
+        self, name: str, table: str, kinds: frozenset[ActivityKind], *, logged: bool
+    ) -> None:
+        dtype = self._dtypes[name] = self.selection.dtypes[table]
+        index = self.native.add_table(dtype.itemsize, _names(dtype)[:2] == ("start", "end"))
+        for kind in kinds:
+            self.native.add_kind(kind, index, list(_columns(kind, dtype, self.noted_names)), logged)
+            if kind in _calls.DOMAINS:
+                all_calls = self.selection.all_calls
+                names = _call_names(kind, all_calls)
+                self.native.name_calls(kind, ApiFieldIds.CBID, names, all_calls, logged)
+
+    def take_calls_from(self, *, call_log: bool, api_records: bool) -> None:
+        """Say where this selection's API calls come from. Other monitors may need the other."""
+        for kind in _calls.DOMAINS:
+            self.native.mute(kind, not call_log, True)
+            self.native.mute(kind, not api_records, False)
+
+    def replay(
+        self, records: bytes, layout: array[int], pointers: dict[int, bytes] | None = None
+    ) -> None:
+        """Decode a copy of some records. `pointers` has the strings, if their memory is gone."""
+        self.native.replay(records + bytes(BUFFER_SLACK), layout, pointers)
+
+    def take(self) -> Draft:
+        """Give up the rows decoded so far, each table in time order."""
+        blocks, texts, dropped, unknown = self.native.take()
+        draft = Draft(health=Health(dropped, 0, unknown))
+        ids = draft.strings.add_all(map(_readable, texts))
+        for (name, dtype), (memory, is_tidy, absent) in zip(
+            self._dtypes.items(), blocks, strict=True
+        ):
+            rows = spill.as_rows(memory, dtype)
+            if name in call_log.TABLES:
+                draft.logged[name] = rows
+                continue
+            table = "api_calls" if name == _LOGGED_CALLS else name
+            for chunk in spill.chunks(rows):
+                renumber(table, chunk, ids)
+            if missing := {column for column in _names(dtype) if _offset(dtype, column) in absent}:
+                # A column that CUPTI did not deliver is left out: zeros would pass for values.
+                rows = with_columns(table, rows, set(_names(dtype)) - missing)
+                for column in sorted(missing & self.selection.tables[table].required_columns):
+                    draft.note(f"this CUPTI does not have the {table} field {column}")
+            draft.add(table, rows, is_tidy=is_tidy)
+        return draft
+
+
+class BatchBuilder:
+    """Cuts one recording into batches, each of which can be attributed to scopes by itself."""
+
+    def __init__(self, instruments: Sequence[Instrument], began: int, max_memory: int) -> None:
+        self._instruments = instruments
+        self._began = began
+        self._history = carryover.History(max_memory // 16)
         self._latest_correlation = 0
+        self._launchers: dict[str, Rows] = {}
 
-    def take(self, now: int, mark: Callable[[], carryover.IsSettled] | None) -> Tables:
-        """The rows so far. `mark` returns a test of whether the work launched by then has arrived.
+    def note_held(self, serials: Sequence[int]) -> None:
+        """Call before a batch's flush, with the buffers that CUPTI holds."""
+        self._history.note_held(serials)
 
-        It is None for the last batch, which also gets the ranges that are still open.
+    def build(
+        self, draft: Draft, calls_under_way: list[dict[str, int]], buffers: range, held: list[int]
+    ) -> Tables:
+        """Finish a batch.
+
+        `buffers` are the serials of those that may hold the work which its calls launched, and
+        `held` the serials of those that CUPTI has yet to return.
         """
-        strings = StringsBuilder()
-        arrays, tidy, health = self._sink.take(strings)
-        is_settled = mark() if mark else None
-        self._widen_correlation_ids(arrays)
+        self._widen_correlation_ids(draft.arrays, are_whole=draft.has_v2_records)
         for table in _STATIC_TABLES:
-            if len(arrays.get(table, ())):  # Each monitor that starts has CUPTI list these again.
-                arrays[table] = np.unique(arrays[table])
-        open_log = ScopeLog(Budget(sys.maxsize), self._since)
-        if is_settled is not None:
-            open_log.add_open()  # Before the closed ones: one that closes in between is in both.
-        own, dropped = _scope_rows(self.scopes, strings)
-        still_open, _ = _scope_rows(open_log, strings)
-        earlier = self.history.context(arrays, strings, self._widen)
-        under_way = [call for call in self._sink.calls_under_way if call["start"] >= self._since]
-        if under_way and "api_calls" in arrays:
-            earlier["api_calls"].append(self._open_launches(under_way, arrays, strings))
-        if self._sink.selection.nvtx and "marker" in arrays:
-            closed, waiting = self._pair_markers(arrays, strings)
-            own["ranges"].append(closed)
-            (still_open if is_settled else own)["ranges"].append(nvtx.open_ranges(waiting, now))
-        arrays.update(carryover.merge(own))
-        batch = Tables.build(arrays, strings.build(), health + Health(dropped), tidy=tidy)
-        parts = {table: rows + still_open.get(table, []) for table, rows in earlier.items()}
-        neighbours = {
+            if len(draft.arrays.get(table, ())):  # Each monitor that starts has these listed again.
+                draft.arrays[table] = np.unique(draft.arrays[table])
+        draft.is_more_coming = bool(held) and not draft.is_last
+        for instrument in self._instruments:
+            instrument.take(draft)
+        earlier = self._history.context(draft.arrays, draft.strings, self._widen)
+        under_way = [call for call in calls_under_way if call["start"] >= self._began]
+        if under_way and "api_calls" in draft.arrays:
+            earlier["api_calls"].append(self._open_launches(under_way, draft))
+        batch = draft.tables()
+        parts = {table: rows + draft.still_open.get(table, []) for table, rows in earlier.items()}
+        context = {
             table: in_time_order(rows if table == "api_calls" else not_in(rows, batch[table]))
             for table, rows in carryover.merge(parts).items()
         }
-        if is_settled is None:
-            self._markers = None
-            self.history.clear()
-        elif not self.history.add(batch, carryover.merge(still_open), is_settled):
+        if draft.is_last:
+            self._history.clear()
+        elif not self._history.add(batch, carryover.merge(draft.still_open), buffers, held):
             batch = replace(batch, health=batch.health + Health(notes=(_FORGOTTEN,)))
-        return replace(batch, context=neighbours)
+        return replace(batch, context=context)
 
-    def _open_launches(
-        self, under_way: list[dict[str, int]], arrays: dict[str, Rows], strings: StringsBuilder
-    ) -> Rows:
-        """Rows for those calls whose work is here before them."""
-        calls = np.zeros(len(under_way), arrays["api_calls"].dtype)
+    def with_launchers(self, batch: Tables, *, is_last: bool) -> Tables:
+        """Tell a batch which threads launched work before it, for those that wait on a worker."""
+        batch = replace(batch, context={**batch.context, **self._launchers})
+        if not is_last:
+            from cuda_monitor.analysis.workers import carry_over
+
+            self._launchers = carry_over(batch)
+        return batch
+
+    def _open_launches(self, under_way: list[dict[str, int]], draft: Draft) -> Rows:
+        """Provisional rows for those calls whose work has arrived before they have returned."""
+        calls = np.zeros(len(under_way), draft.arrays["api_calls"].dtype)
         for row, call in zip(calls, under_way, strict=True):
             name = _calls.names(call["kind"]).get(call["cbid"], "")
-            values = {**call, "name_id": strings.add(name)}
+            values = {**call, "name_id": draft.strings.add(name)}
             for column in values.keys() & set(calls.dtype.names or ()):
                 row[column] = values[column]
         self._widen(calls)
-        return carryover.missing_launches(calls, arrays)
+        return carryover.missing_launches(calls, draft.arrays)
 
-    def _pair_markers(self, arrays: dict[str, Rows], strings: StringsBuilder) -> tuple[Rows, Rows]:
-        markers = arrays["marker"]
-        if probe := strings.find(nvtx.PROBE):
-            markers = arrays["marker"] = take(markers, np.flatnonzero(markers["name_id"] != probe))
-        if not self._sink.selection.keep_markers:
-            del arrays["marker"]
-        if self._markers is not None:
-            markers = join("marker", [carryover.adopt("marker", *self._markers, strings), markers])
-        closed, waiting = nvtx.pair(markers)
-        waiting = in_time_order(waiting)[-_MOST_OPEN_MARKERS:]
-        self._markers = (waiting, strings.build()) if len(waiting) else None
-        return closed, waiting
+    def _widen_correlation_ids(self, arrays: dict[str, Rows], *, are_whole: bool) -> None:
+        """Classic records and the call log have only the low 32 bits of an id, which wrap around.
 
-    def _widen_correlation_ids(self, arrays: dict[str, Rows]) -> None:
-        """API callbacks give the low 32 bits of ids that v2 records give whole."""
-        for rows in filter(len, (arrays.get(table, ()) for table in schema.GPU_TABLES)):
-            assert isinstance(rows, np.ndarray)
-            if "correlation_id" in (rows.dtype.names or ()):
-                latest = int(rows["correlation_id"][-1])
-                self._latest_correlation = max(self._latest_correlation, latest)
-        if "api_calls" in arrays:
-            self._widen(arrays["api_calls"])
+        With `are_whole`, the ids of the GPU's work came in v2 records.
+        """
+        tables = {
+            table: rows
+            for table, rows in arrays.items()
+            if len(rows) and "correlation_id" in _names(rows.dtype)
+        }
+        for table, rows in tables.items():
+            if are_whole and table != "api_calls":
+                self._note_latest(rows)
+            elif not self._latest_correlation:
+                self._note_latest(rows[:1])
+        for table, rows in tables.items():
+            if not are_whole or table == "api_calls":
+                self._widen(rows, has_gaps=table != "api_calls")
+        for rows in tables.values():
+            self._note_latest(rows)
 
-    def _widen(self, calls: Rows) -> None:
+    def _note_latest(self, rows: Rows) -> None:
+        self._latest_correlation = max(self._latest_correlation, int(rows["correlation_id"][-1]))
+
+    def _widen(self, rows: Rows, *, has_gaps: bool = False) -> None:
+        """Give each row the 64-bit id with its low bits that is nearest to the latest.
+
+        With `has_gaps`, an id of 0 means that the row has none.
+        """
         near = self._latest_correlation
-        if near >> 32 and "correlation_id" in (calls.dtype.names or ()):
-            low = calls["correlation_id"].astype(np.uint32) - np.uint32(near & 0xFFFFFFFF)
-            calls["correlation_id"] = low.view(np.int32).astype(np.int64) + near
+        if near >> 31 and "correlation_id" in _names(rows.dtype):
+            for ids in (chunk["correlation_id"] for chunk in spill.chunks(rows)):
+                distance = (ids.astype(np.uint32) - np.uint32(near & 0xFFFFFFFF)).view(np.int32)
+                ids[:] = np.where(has_gaps & (ids == 0), 0, distance.astype(np.int64) + near)
 
 
-def _scope_rows(log: ScopeLog, strings: StringsBuilder) -> tuple[dict[str, list[Rows]], int]:
-    ranges, runs, texts, dropped = log.take()
-    ids = strings.add_all(texts)
-    found = {}
-    for table, memory in (("ranges", ranges), ("task_runs", runs)):
-        rows = np.frombuffer(memory, schema.dtype(table))
-        renumber(table, rows, ids)
-        found[table] = [rows]
-    return found, dropped
+def _names(dtype: np.dtype[Any]) -> tuple[str, ...]:
+    return dtype.names or ()
+
+
+def _offset(dtype: np.dtype[Any], name: str) -> int:
+    assert dtype.fields is not None
+    return int(dtype.fields[name][1])
+
+
+def _columns(
+    kind: ActivityKind, dtype: np.dtype[Any], noted_names: bool
+) -> Iterator[tuple[int, str, int, int | None, int, int, int]]:
+    for name, recipe in FAMILY_OF[kind].columns.items():
+        if name in _names(dtype):
+            if recipe.read == "window_bytes":
+                recipe = recipe._replace(read="pointee", skip=abi.WINDOW_BYTES_OFFSET)
+            elif noted_names and (FAMILY_OF[kind].table, name) == ("kernels", "name_id"):
+                recipe = recipe._replace(read="noted_name", guard=KernelFieldIds.CORRELATION_ID)
+            yield (*recipe, _offset(dtype, name), dtype[name].itemsize)
+
+
+@cache
+def _call_names(kind: ActivityKind, all_calls: bool) -> tuple[bytes | None, ...]:
+    names = _calls.names(kind)
+    numbers = range(max(names) + 1)
+    wanted = set(numbers) - _calls.noisy(kind) if all_calls else _calls.essential(kind)
+    return tuple(names.get(n, "").encode() if n in wanted else None for n in numbers)

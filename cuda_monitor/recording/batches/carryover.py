@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cuda_monitor.recording.batches import spill
 from cuda_monitor.tables import Rows, Strings, StringsBuilder, Tables, schema
 from cuda_monitor.tables.container import distinct, join, take
 
 _BATCH_OVERHEAD = 4096
 _CALL_COLUMNS = {"start", "correlation_id"}
-
-IsSettled = Callable[[], bool]
 
 
 def adopt(table: str, rows: Rows, old: Strings, new: StringsBuilder) -> Rows:
@@ -26,24 +26,30 @@ def adopt(table: str, rows: Rows, old: Strings, new: StringsBuilder) -> Rows:
 
 
 @dataclass
-class _Earlier:
+class _EarlierBatch:
     tables: Tables
-    is_settled: IsSettled
+    buffers: range
+    """The serials of the buffers that may hold the work which its calls launched."""
     size: int
     was_settled: bool = False
 
+    def is_settled(self, held: Sequence[int]) -> bool:
+        """Whether all that work has been delivered, given the serials of the buffers still held."""
+        first = bisect.bisect_left(held, self.buffers.start)
+        return first == len(held) or held[first] not in self.buffers
 
+
+@dataclass
 class History:
     """The host rows of earlier batches, kept while work that they launched is undelivered."""
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._batches: list[_Earlier] = []
+    _max_bytes: int
+    _batches: list[_EarlierBatch] = field(default_factory=list)
 
-    def note_settled(self) -> None:
+    def note_held(self, serials: Sequence[int]) -> None:
         """Call before a batch's flush: it will hold the last GPU rows of those settled by now."""
         for earlier in self._batches:
-            earlier.was_settled = earlier.is_settled()
+            earlier.was_settled = earlier.is_settled(serials)
 
     def context(
         self, arrays: Mapping[str, Rows], strings: StringsBuilder, widen: Callable[[Rows], None]
@@ -70,21 +76,29 @@ class History:
         collect("task_runs", "end", since)
         return found
 
-    def add(self, batch: Tables, still_open: Mapping[str, Rows], is_settled: IsSettled) -> bool:
+    def add(
+        self, batch: Tables, still_open: Mapping[str, Rows], buffers: range, held: Sequence[int]
+    ) -> bool:
         """Remember a batch and its open scopes. False if one that is still needed had to go."""
         self._batches = [earlier for earlier in self._batches if not earlier.was_settled]
-        parts = {  # Of a scope that is in both, the later row counts.
-            t: [*([still_open[t]] if t in still_open else []), batch[t]] for t in schema.HOST_TABLES
-        }
-        if "api_calls" in batch.arrays and (host := merge(parts)):  # Copies: users edit theirs.
+        if sum(batch[table].nbytes for table in schema.HOST_TABLES) > self._max_bytes:
+            # It cannot be kept, and a copy might not even fit in memory.
+            return "api_calls" not in batch.arrays or _EarlierBatch(batch, buffers, 0).is_settled(
+                held
+            )
+        parts = {table: [batch[table]] for table in schema.HOST_TABLES}
+        for table, rows in still_open.items():
+            parts[table].insert(0, rows)  # Of a scope that is in both, the later row counts.
+        # Merging copies the rows, as it must: users may edit the arrays that they are given.
+        if "api_calls" in batch.arrays and (host := merge(parts)):
             kept = Tables(host, batch.strings)
-            self._batches.append(_Earlier(kept, is_settled, kept.nbytes + _BATCH_OVERHEAD))
+            self._batches.append(_EarlierBatch(kept, buffers, kept.nbytes + _BATCH_OVERHEAD))
         whole = True
         size = sum(earlier.size for earlier in self._batches)
         while size > self._max_bytes:
             oldest = self._batches.pop(0)
             size -= oldest.size
-            whole &= oldest.is_settled()
+            whole &= oldest.is_settled(held)
         return whole
 
     def clear(self) -> None:
@@ -92,15 +106,20 @@ class History:
 
 
 def missing_launches(calls: Rows, arrays: Mapping[str, Rows]) -> Rows:
-    """Those of a few calls that are not in these arrays, though work that they launched is."""
+    """The calls whose GPU work is in these arrays, though they themselves are not."""
 
     def appear_in(table: str) -> NDArray[np.bool_]:
         rows = arrays.get(table, calls[:0])
         if "correlation_id" not in set(calls.dtype.names or ()) & set(rows.dtype.names or ()):
             return np.zeros(len(calls), np.bool_)
-        return np.array([(rows["correlation_id"] == id_).any() for id_ in calls["correlation_id"]])
+        found = np.zeros(len(calls), np.bool_)
+        for chunk in spill.chunks(rows):
+            found |= [(chunk["correlation_id"] == id_).any() for id_ in calls["correlation_id"]]
+        return found
 
     has_work = np.any([appear_in(table) for table in schema.GPU_TABLES], axis=0)
+    if not has_work.any():
+        return calls[:0]
     return take(calls, np.flatnonzero(has_work & ~appear_in("api_calls")))
 
 

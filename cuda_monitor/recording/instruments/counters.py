@@ -14,6 +14,7 @@ import time
 import weakref
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,9 @@ import numpy as np
 from cuda_monitor._errors import UnavailableError
 from cuda_monitor._support import import_optional, warn
 from cuda_monitor.cupti import library
+from cuda_monitor.cupti.quirks import Quirk
+from cuda_monitor.recording.batches.draft import Draft
+from cuda_monitor.recording.instruments import Instrument
 from cuda_monitor.tables import Rows, schema
 from cuda_monitor.tables.container import join
 
@@ -32,7 +36,6 @@ _METRICS = {
     "dram_throughput": "dram__throughput",
 }
 _PERCENT_OF_PEAK = ".avg.pct_of_peak_sustained_elapsed"
-_OLDEST_CUPTI = 130200
 _SAMPLE_NS = 2_000_000
 _POLL_SECONDS = 1.0
 """A decode takes about 10 ms of CPU however few its samples."""
@@ -46,6 +49,35 @@ _MAX_DECODE = 4096
 _MAX_POLLS_KEPT = 1024
 """About 17 minutes and 16 MB of samples can wait for `take`."""
 _CLOCK_SLACK_NS = 1_000_000_000
+
+
+@dataclass(eq=False)
+class CounterInstrument(Instrument):
+    """Fills the `counters` table. If it cannot, tracing goes on without it."""
+
+    kind = "counters"
+    detach_obstacle = "hardware counters were sampled"
+    follows_gpu = True
+
+    _sampler: CounterSampler | None = None
+
+    def start(self) -> None:
+        sampler = CounterSampler()
+        try:
+            sampler.start()
+            self._sampler = sampler
+        except UnavailableError as error:
+            warn(f"Hardware counters are off, and tracing goes on. {error}")
+            with self.session.lock:
+                self.member.note(f"no hardware counters: {error}", is_known=True)
+
+    def take(self, draft: Draft) -> None:
+        if self._sampler is not None:
+            draft.add("counters", self._sampler.take())
+
+    def stop(self) -> None:
+        if self._sampler is not None:
+            self._sampler.stop()
 
 
 class CounterSampler:
@@ -62,7 +94,7 @@ class CounterSampler:
         is a warning.
         """
         self._since = time.time_ns()
-        _session.join(self)
+        _sampling.join(self)
 
     def take(self) -> Rows:
         """The samples since the last call. After `stop`, the last ones."""
@@ -75,10 +107,10 @@ class CounterSampler:
 
     def stop(self) -> None:
         """End. Does nothing if sampling never began."""
-        _session.leave(self)
+        _sampling.leave(self)
 
 
-class _Collector:
+class _DeviceSampling:
     """PM sampling, running on one device."""
 
     def __init__(self, api: ModuleType, device: int) -> None:
@@ -128,13 +160,13 @@ class _Collector:
             self.handle.disable()
 
 
-class _Session:
+class _SharedSampling:
     """Runs the collector while there are samplers, and hands each of them every sample."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._samplers: list[CounterSampler] = []
-        self._collector: _Collector | None = None
+        self._collector: _DeviceSampling | None = None
         self._ended = threading.Event()
         self._ended.set()
 
@@ -177,7 +209,7 @@ class _Session:
     def _open(self, api: ModuleType) -> None:
         device = _device_in_use()
         if device is not None:
-            self._collector = _Collector(api, device)
+            self._collector = _DeviceSampling(api, device)
             # Registered last, so it runs before the collector's own exit handler frees it.
             atexit.register(self._finish)
 
@@ -221,7 +253,7 @@ class _Session:
 def _load_api() -> ModuleType:
     """cupti-python's PM sampling, on the libcupti that the monitor uses."""
     cupti = library.load()
-    if cupti.version < _OLDEST_CUPTI:
+    if Quirk.NO_PM_SAMPLING in cupti.quirks:
         raise UnavailableError(
             f"Hardware counters need CUPTI 13.2 or newer, and this process uses {cupti.path}."
             " Install cuda-monitor[counters], or set CUDA_MONITOR_LIBCUPTI to a newer libcupti."
@@ -263,10 +295,10 @@ def _explain(error: Exception, device: int) -> str:
 
 
 def _after_fork() -> None:
-    global _session
-    _session.abandon()
-    _session = _Session()
+    global _sampling
+    _sampling.abandon()
+    _sampling = _SharedSampling()
 
 
-_session = _Session()
+_sampling = _SharedSampling()
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,21 +1,28 @@
-"""`Source`: one stream of CUPTI buffers, shared by the monitors that it can serve."""
+"""`Backend`: one stream of CUPTI's buffers, shared by the members that it can serve."""
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 
 from cuda_monitor._errors import CuptiError, UnavailableError
-from cuda_monitor._native.buffers.queue import Collector
-from cuda_monitor._native.host import callback
-from cuda_monitor.cupti import Subscriber, _calls, _control, _driver
+from cuda_monitor._native.buffers.queue import BufferQueue
+from cuda_monitor._native.decode.decoder import Decoder
+from cuda_monitor._native.host import call_log, clock
+from cuda_monitor._native.host.callback import SubscriberCallback
+from cuda_monitor._native.workarounds.entry import Workarounds
+from cuda_monitor.cupti import Subscriber, _calls, _control, _driver, library
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
 from cuda_monitor.cupti._records import FAMILY_OF
-from cuda_monitor.recording import attributes, process
+from cuda_monitor.cupti._values import ignoring_cupti_errors
+from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.selection import Selection
-from cuda_monitor.recording.session.callbacks import Callbacks, needs_gate
-from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.session import fitting
+from cuda_monitor.recording.session.callbacks import Callbacks
+from cuda_monitor.recording.session.member import Member
 from cuda_monitor.tables import Health
 
 DUMPED = {ActivityKind.DEVICE, ActivityKind.CONTEXT, ActivityKind.STREAM}
@@ -29,16 +36,19 @@ GPU_WORK = {
 }
 
 _PATIENCE = 0.25
+_CLOCK_TOLERANCE_NS = 1_000_000
+_MOST_HELD_BYTES = 8 << 20
 _PREREQUISITES = {
     ActivityKind.MEMCPY2: [ActivityKind.MEMCPY],
     ActivityKind.CUDA_EVENT: [ActivityKind.SYNCHRONIZATION],
     ActivityKind.MARKER_DATA: [ActivityKind.MARKER],
     ActivityKind.EXTERNAL_CORRELATION: [ActivityKind.RUNTIME, ActivityKind.DRIVER],
 }
+_log = logging.getLogger(__name__)
 
 
-class Source(ABC):
-    """A collector, a subscription if one was to be had, and the kinds enabled for their sinks.
+class Backend(ABC):
+    """A buffer queue, a subscription if one was to be had, and the kinds that its members need.
 
     The session's lock guards it.
     """
@@ -46,79 +56,118 @@ class Source(ABC):
     records: str
 
     def __init__(self) -> None:
-        self.collector = Collector()
+        self.quirks = library.load().quirks
+        self.queue = BufferQueue()
+        self.workarounds = Workarounds(self.queue)
         self.subscriber: Subscriber | None = None
-        self.sinks: list[Sink] = []
+        self.members: list[Member] = []
         self.has_disabled = False
-        self._ended: set[Sink] = set()
-        self._enabled: set[ActivityKind] = set()
+        self._callback = SubscriberCallback(self.queue)
         self._callbacks: Callbacks | None = None
+        self._enabled: set[ActivityKind] = set()
         self._waiting_for_cuda: dict[ActivityKind, Selection] = {}
+        self._returned_at_last_tick = 0
 
     def watch_callbacks(self, *, traced_before: bool) -> None:
-        """Call once, before the first `attach`. Between tracings, no unloading is seen."""
+        """Call once, before the first `attach`."""
         if self.subscriber is not None:
-            self._callbacks = Callbacks(self.subscriber, self.collector, is_v2=self.records == "v2")
-            self._callbacks.guard_names(missed_unloads=traced_before)
+            self._callbacks = Callbacks(
+                self.subscriber,
+                self._callback,
+                self.workarounds,
+                is_v2=self.records == "v2",
+                traced_before=traced_before,
+            )
 
     def can_serve(self, selection: Selection) -> bool:
         """Whether this selection can join without disturbing the others."""
         return True
 
-    def attach(self, sink: Sink) -> None:
-        """From now on, give `sink` the records that it selects."""
-        sink.decoder.use_call_log(_calls.DOMAINS, self._logs_calls(sink.selection))
-        self.open_window(sink)
-        self.sinks.append(sink)
+    def has_our_clock(self) -> bool:
+        """Whether CUPTI's time is that of scopes and logged calls. Any tool can change it."""
+        before, time, after = clock.now_ns(), self._timestamp(), clock.now_ns()
+        return before - _CLOCK_TOLERANCE_NS <= time <= after + _CLOCK_TOLERANCE_NS
+
+    def attach(self, member: Member) -> None:
+        """From now on, give `member` the records that it selects."""
+        selection = member.decoder.selection
+        if not self.has_our_clock():
+            _log.debug("Another tool has changed CUPTI's clock. Setting ours again.")
+            self.set_clock()
+        is_logged = self._logs_calls(selection)
+        member.decoder.take_calls_from(call_log=is_logged, api_records=not is_logged)
+        member.has_window_ended = False
+        self.open_window(member.decoder.native)
+        self.members.append(member)
         with self._switching():
-            attributes.turn_on(sink.selection, self._turn_on)
+            fitting.turn_on_attributes(selection, self._turn_on)
             self._update_call_log()
-            self._enable_all(sink)
+            self._enable_all(member)
             self._filter_calls()
 
-    def open_window(self, sink: Sink) -> None:
-        """Give `sink` the records that are made from now on."""
-        self.collector.open_window(sink.decoder)
+    def open_window(self, decoder: Decoder) -> None:
+        """Give `decoder` the records that are made from now on."""
+        self.queue.open_window(decoder)
 
-    def end_window(self, sink: Sink) -> None:
-        """Give `sink` no later buffer, and charge it with no later drop."""
-        self.collector.end_window(sink.decoder)
-        self.collector.forget_launches()  # Any from now on is another thread's.
+    def end_window(self, member: Member) -> None:
+        """Give `member` no later buffer, and charge it with no later drop."""
+        self.queue.end_window(member.decoder.native)
+        self.workarounds.take_saw_launch()  # Any launch from now on is another thread's.
         self.flush()
-        self._ended.add(sink)
+        member.has_window_ended = True
 
-    def hasten(self, sink: Sink) -> None:  # noqa: B027 (optional)
+    def hasten(self, member: Member) -> None:  # noqa: B027 (optional)
         """If later records hold back an ended window's, and nobody needs them, make no more."""
 
-    def detach(self, sink: Sink) -> None:
-        """Give `sink` nothing more. If others go on, stop recording what only it needed."""
-        self.collector.remove(sink.decoder)
-        self._ended.discard(sink)
-        if sink in self.sinks:
-            self.sinks.remove(sink)
-        # Turning an API kind off and on again is reported to end per-node graph records.
-        needed = {k for other in self.sinks for k in self.needed(other.selection)}
+    def detach(self, member: Member) -> None:
+        """Give `member` nothing more. If others go on, stop recording what only it needed."""
+        self.queue.remove(member.decoder.native)
+        if member in self.members:
+            self.members.remove(member)
+        needed = {kind for other in self.members for kind in self.needed(other.decoder.selection)}
         self._waiting_for_cuda = {k: s for k, s in self._waiting_for_cuda.items() if k in needed}
         with self._switching():
-            if self.sinks:
+            if self.members:
+                # Turning an API kind off and on again is reported to end per-node graph records.
                 self._turn_off(self._enabled - needed - _calls.DOMAINS.keys())
             self._update_call_log()
             self._filter_calls()
 
+    def mark_replays(self, on: bool) -> None:
+        """Put a marker after each replay that may hold unrecorded work, or stop."""
+        if self._callbacks is not None:
+            self._callbacks.mark_replays(on)
+
     def flush(self, *, forced: bool = False) -> None:
         """Have CUPTI deliver its buffers, and wait until they are decoded."""
-        with suppress(CuptiError):  # After a fatal CUDA error, keep what has arrived.
+        with ignoring_cupti_errors("what has arrived still counts after a fatal CUDA error"):
             _control.flush(forced=forced)
-        under_way = callback.under_way()  # Any other is logged by now, and so decoded next.
-        dropped_calls, dropped = self.collector.catch_up(), 0
-        with suppress(CuptiError):
+        under_way = call_log.under_way()  # Any other call is logged by now, and so decoded next.
+        dropped_calls, dropped = self.queue.catch_up(), 0
+        with ignoring_cupti_errors("the next flush asks again"):
             dropped = self._dropped()
-        for sink in set(self.sinks) - self._ended:
-            sink.calls_under_way = under_way
-            sink.problems += Health(dropped + dropped_calls * self._logs_calls(sink.selection))
-        while self._waiting_for_cuda and process.devices():
-            with suppress(CuptiError):
+        for member in self.members:
+            if not member.has_window_ended:
+                member.calls_under_way = under_way
+                if dropped:
+                    member.problems += Health(dropped)
+                if dropped_calls and self._logs_calls(member.decoder.selection):
+                    member.problems += Health(dropped_calls)
+        while self._waiting_for_cuda and _driver.device_count():
+            with ignoring_cupti_errors("the monitor has started already"):
                 self._try_to_enable(*self._waiting_for_cuda.popitem())
+
+    def flush_if_stale(self) -> None:
+        """Flush on a timer. Where that pauses launches, it is skipped while buffers keep coming."""
+        are_coming = self.queue.returned_count() != self._returned_at_last_tick
+        is_costly = Quirk.FLUSH_RACE in self.quirks and not self.workarounds.keeps_worker_resting
+        if not (is_costly and are_coming):
+            self.flush()
+        self._returned_at_last_tick = self.queue.returned_count()
+
+    def copy_held(self) -> tuple[bytes, bytes, array[int]]:
+        """The oldest records that CUPTI holds: those finished, the others, and their layout."""
+        return self.queue.copy_held(_MOST_HELD_BYTES)
 
     @property
     def is_on(self) -> bool:
@@ -140,129 +189,151 @@ class Source(ABC):
 
     def close(self, *, finalized: bool = False) -> None:
         """After `disable_all`: give CUPTI back, unless it is gone already, and free the pool."""
+        _log.debug("Closing the %s backend.", self.records)
         if self.subscriber is not None and finalized:
             self.subscriber._forget()
         elif not finalized:
             if self._callbacks is not None:
                 self._callbacks.close()
             if not self.is_on:
-                with suppress(CuptiError):
+                with ignoring_cupti_errors("unsubscribing works all the same"):
                     self._restore()
             if self.subscriber is not None:
-                with suppress(CuptiError):
+                with ignoring_cupti_errors("there is nothing left to try"):
                     self.subscriber.unsubscribe()
-        self.sinks.clear()
-        self.collector.close()
+        self.members.clear()
+        self.queue.close()
+        self.workarounds.close()
 
     def needed(self, selection: Selection) -> list[ActivityKind]:
         """The kinds to enable for a selection, each after its prerequisites."""
         kinds = selection.kinds
         if self._logs_calls(selection):
-            kinds -= _calls.DOMAINS.keys()
+            kinds = kinds.difference(_calls.DOMAINS)
         ordered = [k for kind in sorted(kinds) for k in (*_PREREQUISITES.get(kind, ()), kind)]
         return [kind for kind in dict.fromkeys(ordered) if kind in FAMILY_OF]
 
     def _logs_calls(self, selection: Selection) -> bool:
-        """Whether API calls come from the subscriber callback, which is cheaper than records."""
-        wanted = "api_calls" in selection.tables and not selection.all_calls
-        return wanted and self.subscriber is not None
+        """Whether API calls come from the call log, which is cheaper than CUPTI's API records."""
+        if "api_calls" not in selection.tables or self.subscriber is None:
+            return False
+        are_records_unsafe = self.records == "v2" and Quirk.API_RECORD_CRASH in self.quirks
+        return are_records_unsafe or not selection.all_calls
 
     @contextmanager
     def _switching(self) -> Iterator[None]:
-        """For changing kinds. CUPTI's worker thread and a module load can deadlock with that."""
-        with suppress(CuptiError):  # Even if all is off: the first kind would wake it for the next.
-            _control.rest_worker(True)
+        """Keep CUPTI's worker thread asleep while kinds change: see `Quirk.WORKER_DEADLOCK`."""
+        # This is needed at a first start too, as enabling one kind wakes it before the next.
+        self.workarounds.rest_worker(True)
         try:
             if self.is_on:
                 self.flush()
             yield
         finally:
-            with suppress(CuptiError):
-                _control.rest_worker(False)
+            self.workarounds.rest_worker(False)
 
-    def _enable_all(self, sink: Sink) -> None:
-        needed = self.needed(sink.selection)
+    def _enable_all(self, member: Member) -> None:
+        selection = member.decoder.selection
+        needed = self.needed(selection)
         if dumped := DUMPED.intersection(needed, self._enabled):
-            self._turn_off(dumped)
+            self._turn_off(dumped)  # Only enabling them lists the objects that exist.
         missing = [kind for kind in needed if kind not in self._enabled]
-        work, dumps = ([kind for kind in missing if kind in group] for group in (GPU_WORK, DUMPED))
+        work = [kind for kind in missing if kind in GPU_WORK]
+        dumps = [kind for kind in missing if kind in DUMPED]
         # Dumped records are slow to fill in, and other threads' could push their buffer out.
         callbacks = self._callbacks if work or dumps else None
         with callbacks.between_launches() if callbacks else nullcontext():
-            self._enable_work(work, sink)
+            self._enable_work(work, member)
             for kind in dumps:
-                self._try_to_enable(kind, sink.selection)
+                self._try_to_enable(kind, selection)
         for kind in missing:
             if kind not in GPU_WORK | DUMPED:
-                self._try_to_enable(kind, sink.selection)
+                self._try_to_enable(kind, selection)
 
-    def _enable_work(self, kinds: list[ActivityKind], sink: Sink) -> None:
+    def _enable_work(self, kinds: list[ActivityKind], member: Member) -> None:
         for kind in kinds:
-            self._try_to_enable(kind, sink.selection)
+            self._try_to_enable(kind, member.decoder.selection)
 
     def _try_to_enable(self, kind: ActivityKind, selection: Selection) -> None:
-        if kind == ActivityKind.ENVIRONMENT and not process.devices():
+        if kind == ActivityKind.ENVIRONMENT and not _driver.device_count():
             self._waiting_for_cuda[kind] = selection  # CUPTI refuses it until CUDA is initialised.
             return
         if kind == ActivityKind.GRAPH_TRACE:
             if self._callbacks is None:
                 raise UnavailableError(
-                    "Graph-level tracing is not safe without CUPTI's subscription, which another"
-                    " tool keeps (torch.profiler does, once it has run). Use the 'default' preset."
+                    "Graph-level tracing is not safe without CUPTI's subscription, which"
+                    " torch.profiler keeps if it ran before any monitor. Use the 'default' preset."
                 )
-            self._callbacks.guard_graphs()
+            self._callbacks.guard_old_graphs()
         try:
             self._enable(kind, selection)
-        except CuptiError:
-            if selection.is_required(kind):
+        except CuptiError as error:
+            if kind in selection.required_kinds:
                 raise
+            _log.debug("%s. Going on, since nobody named that kind.", error)
             return
+        _log.debug("Enabled %s.", kind.name)
         self._enabled.add(kind)
         if kind == ActivityKind.GRAPH_TRACE and self._callbacks is not None:
             self._callbacks.note_new_graphs()
 
     def _turn_off(self, kinds: Collection[ActivityKind], patience: float = _PATIENCE) -> bool:
-        if needs_gate() and not DUMPED.issuperset(kinds):
-            _driver.wait_for_locks()  # The gate cannot see calls from before the subscription.
-            if not self.collector.disable_alone(kinds, patience):
+        if Quirk.DISABLE_DEADLOCK in self.quirks and not DUMPED.issuperset(kinds):
+            _log.debug("DISABLE_DEADLOCK: holding other threads outside the driver.")
+            _driver.wait_for_locks()  # The barrier cannot see calls from before the subscription.
+            if not self.workarounds.disable_alone(kinds, patience):
+                _log.debug("DISABLE_DEADLOCK: CUDA stayed busy, so tracing stays on.")
                 return False
         else:
             for kind in kinds:
-                with suppress(CuptiError):
+                with ignoring_cupti_errors("its records reach no monitor"):
                     self._disable(kind)
         self._note_off(kinds)
         return True
 
     def _note_off(self, kinds: Collection[ActivityKind]) -> None:
+        if kinds:
+            _log.debug("Disabled %s.", ", ".join(sorted(kind.name for kind in kinds)))
+            self.has_disabled = True
         self._enabled.difference_update(kinds)
-        self.has_disabled |= bool(kinds)
         if ActivityKind.GRAPH_TRACE in kinds and self._callbacks is not None:
             self._callbacks.forget_graphs()
 
     def _update_call_log(self) -> None:
+        selections = [member.decoder.selection for member in self.members]
+        logged = [selection for selection in selections if self._logs_calls(selection)]
         if self._callbacks is not None:
-            self._callbacks.log_calls(any(self._logs_calls(s.selection) for s in self.sinks))
-
-    def _filter_calls(self) -> None:
-        """Have CUPTI make records of the calls that some sink wants, and of no others."""
-        for kind in self._enabled & _calls.DOMAINS.keys():
-            self._filter(
-                kind, [s.selection for s in self.sinks if kind in self.needed(s.selection)]
+            self._callbacks.log(
+                essential_calls=bool(logged),
+                all_calls=any(selection.all_calls for selection in logged),
+                nvtx_starts=any("ranges" in selection.instruments for selection in selections),
             )
 
-    def _filter(self, kind: ActivityKind, users: list[Selection]) -> None:
-        # Only a saving: each decoder filters too, for libraries that cannot.
-        everything = _calls.names(kind).keys()
-        wanted = _calls.essential(kind) if users else frozenset()
-        if any(user.all_calls or "api_calls" not in user.tables for user in users):
-            wanted = frozenset(everything - _calls.noisy(kind))
-        for call in everything:
-            with suppress(CuptiError):
-                self._record_call(kind, call, call in wanted)
+    def _filter_calls(self) -> None:
+        """Have CUPTI make records of the calls that some member wants, and of no others.
+
+        This is only a saving: each decoder filters too, for libraries that cannot.
+        """
+        selections = [member.decoder.selection for member in self.members]
+        for kind in self._enabled & _calls.DOMAINS.keys():
+            users = [selection for selection in selections if kind in self.needed(selection)]
+            wanted = _calls.essential(kind) if users else frozenset()
+            if any(user.all_calls or "api_calls" not in user.tables for user in users):
+                wanted = _calls.all_but_noisy(kind)
+            for call in _calls.names(kind):
+                with ignoring_cupti_errors("the decoder filters calls too"):
+                    self._record_call(kind, call, call in wanted)
 
     @abstractmethod
     def fit(self, selection: Selection) -> Selection:
-        """The part of a selection that this source can record."""
+        """The part of a selection that this backend can record."""
+
+    @abstractmethod
+    def set_clock(self) -> None:
+        """Give CUPTI our clock. This also makes it relate the GPU's clock to the host's afresh."""
+
+    @abstractmethod
+    def _timestamp(self) -> int: ...
 
     @abstractmethod
     def _enable(self, kind: ActivityKind, selection: Selection) -> None: ...

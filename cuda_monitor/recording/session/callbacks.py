@@ -1,138 +1,179 @@
-"""`Callbacks`: which of a source's subscriber callbacks are on.
+"""`Callbacks`: decides which of a subscriber's callbacks are on.
 
-They serve the call log, and `guards`, `gate` and `ration` in `_native` against faults of CUPTI.
+The call log needs some, and so do the workarounds in `_native/workarounds`.
 """
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from cuda_monitor._errors import CuptiError
-from cuda_monitor._native.buffers.queue import Collector
+from cuda_monitor._native.host.callback import NVTX_START_CALLBACKS, SubscriberCallback
 from cuda_monitor._native.workarounds import quiesce
+from cuda_monitor._native.workarounds.entry import Workarounds
 from cuda_monitor.cupti import Subscriber, _calls, _driver, library
 from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain, ResourceCallback
+from cuda_monitor.cupti._values import ignoring_cupti_errors
+from cuda_monitor.cupti.quirks import Quirk
 
-_STALE_NAME_VERSIONS = range(130000, 130401)
-_FIRST_THAT_DISABLES_SAFELY = 130001
 _LAUNCH_PATIENCE = 0.25
 _LEAVING_PATIENCE = 0.5
 # If other threads launched during a stop, CUPTI can report drops to a monitor that starts at once.
 _BUSY_LEAVING_SECONDS = 0.1
-
-
-def has_stale_names() -> bool:
-    """Whether this CUPTI can give a kernel the name of one whose module was unloaded."""
-    return library.load().version in _STALE_NAME_VERSIONS
-
-
-def needs_gate() -> bool:
-    """Whether this CUPTI can deadlock if a kind is disabled while another thread is in CUDA."""
-    return library.load().version < _FIRST_THAT_DISABLES_SAFELY
+_log = logging.getLogger(__name__)
 
 
 class Callbacks:
     """Keeps as few callbacks on as will do, since each costs every call that it is on for."""
 
-    def __init__(self, subscriber: Subscriber, collector: Collector, *, is_v2: bool) -> None:
+    def __init__(
+        self,
+        subscriber: Subscriber,
+        callback: SubscriberCallback,
+        workarounds: Workarounds,
+        *,
+        is_v2: bool,
+        traced_before: bool,
+    ) -> None:
+        """`traced_before` says that a module may have been unloaded while nobody listened."""
         self._subscriber = subscriber
-        self._collector = collector
-        self._logging = self._pausing = self._guarding_graphs = self._saw_calls = False
+        self._callback = callback
+        self._workarounds = workarounds
+        self._quirks = library.load().quirks
         self._on: dict[ActivityKind, set[int]] = {kind: set() for kind in _calls.DOMAINS}
-        collector.set_guards(
-            subscriber._handle(), is_v2, _calls.kernel_launches(), _calls.graph_launches()
+        self._logs_essential_calls = self._logs_all_calls = self._logs_nvtx_starts = False
+        self._is_pausing = self._guards_graphs = self._marks_replays = self._was_used = False
+        workarounds.use_subscriber(
+            subscriber._handle(),
+            is_v2,
+            _calls.kernel_launches(),
+            _calls.graph_launches(),
+            _calls.per_thread_graph_launches(),
+            _calls.instantiations(),
         )
-        self._gated = _calls.gated() if needs_gate() else frozenset()
-        if self._gated:
-            collector.use_gate()
+        # These calls pass the barrier all the time. Launches pass it during a pause as well.
+        self._barrier_calls: frozenset[int] = frozenset()
+        if Quirk.DISABLE_DEADLOCK in self._quirks:
+            self._barrier_calls = _calls.locking()
+        elif Quirk.FLUSH_RACE in self._quirks:
+            self._barrier_calls = _calls.gpu_work()
+            workarounds.guard_flushes()
+        if self._barrier_calls:
+            _log.debug("%d driver calls will pass the barrier.", len(self._barrier_calls))
+            workarounds.use_barrier()
         self._update_calls()
-
-    def guard_names(self, *, missed_unloads: bool) -> None:
-        """Note kernels' names once a module is unloaded, or now if that may have happened."""
-        if has_stale_names():
+        if Quirk.STALE_NAMES in self._quirks:
             self._switch(CallbackDomain.RESOURCE, ResourceCallback.MODULE_UNLOAD_STARTING, True)
-            if missed_unloads:
-                self._collector.note_names()
+            if traced_before:
+                _log.debug("STALE_NAMES: noting each kernel's name at its launch.")
+                workarounds.note_names()
 
-    def guard_graphs(self) -> None:
-        """Within `between_launches`, before enabling graph-level tracing: no graph is new yet."""
-        quiesce.wait(_LAUNCH_PATIENCE)  # A launch that lost its core short of the lock would crash.
+    def guard_old_graphs(self) -> None:
+        """Call within `between_launches`, before enabling graph-level tracing."""
+        # A launch that lost its core just before the driver's lock would miss the guard, and crash.
+        quiesce.wait(_LAUNCH_PATIENCE)
         self.wait_for_launches()
-        self._guarding_graphs = True
-        self._collector.guard_graphs()
+        self._guards_graphs = self._was_used = True
+        self._workarounds.guard_old_graphs(True)
         for call in _calls.graph_launches():  # Unlike the other callbacks, these must not fail.
             self._subscriber._switch(CallbackDomain.DRIVER_API, call, True)
             self._on[ActivityKind.DRIVER].add(call)
-        self._saw_calls = True
 
     def note_new_graphs(self) -> None:
-        """Call after enabling it."""
+        """Call after enabling graph-level tracing. Graphs that are made from now on are safe."""
         self._switch(CallbackDomain.RESOURCE, ResourceCallback.GRAPHEXEC_CREATED, True)
 
     def forget_graphs(self) -> None:
-        """Call after disabling it: whatever is instantiated from now on is old to the next."""
+        """Call after disabling graph-level tracing. All graphs are old if it is enabled again."""
         self._switch(CallbackDomain.RESOURCE, ResourceCallback.GRAPHEXEC_CREATED, False)
-        self._collector.forget_graphs()
-        self._guarding_graphs = False
+        self._workarounds.guard_old_graphs(False)
+        self._guards_graphs = False
         self._update_calls()
 
-    def log_calls(self, on: bool) -> None:
-        """Log the essential API calls, or stop."""
-        self._logging = on
-        self._collector.log_calls(on)
+    def log(self, *, essential_calls: bool, all_calls: bool, nvtx_starts: bool) -> None:
+        """Choose what goes into the call log."""
+        self._logs_essential_calls, self._logs_all_calls = essential_calls, all_calls
+        self._callback.log_calls(essential_calls or all_calls)
         self._update_calls()
+        if nvtx_starts != self._logs_nvtx_starts:
+            self._logs_nvtx_starts, self._was_used = nvtx_starts, True
+            for call in NVTX_START_CALLBACKS:
+                self._switch(CallbackDomain.NVTX, call, nvtx_starts)
+
+    def mark_replays(self, on: bool) -> None:
+        """Put a marker after each replay that may hold unrecorded work, or stop."""
+        self._workarounds.mark_replays(on, Quirk.BODIES_WITHOUT_CORRELATION in self._quirks)
+        if on and not self._marks_replays:  # Graphs are followed from now on, marked or not.
+            self._marks_replays = True
+            self._switch(CallbackDomain.RESOURCE, ResourceCallback.GRAPHNODE_CREATED, True)
+            self._update_calls()
 
     @contextmanager
     def between_launches(self) -> Iterator[None]:
-        """Run a short block while no other thread is giving the GPU work, if that can be had."""
+        """Run a short block while no other thread is giving the GPU work, as far as possible."""
+        _log.debug("LAUNCH_DURING_ENABLE: pausing launches.")
         try:
-            if not self._gated:
-                self._pausing = True
-                self._collector.use_gate()
+            if not self._barrier_calls:
+                self._is_pausing = True
+                self._workarounds.use_barrier()
                 self._update_calls()
             self.wait_for_launches()
             yield
         finally:
-            self._collector.resume_calls()
-            if not self._gated:
-                self._pausing = False
-                self._collector.retire_gate()
+            self._workarounds.resume_calls()
+            if not self._barrier_calls:
+                self._is_pausing = False
+                self._workarounds.retire_barrier()
                 self._update_calls()
 
     def wait_for_launches(self) -> None:
-        """Within `between_launches`: wait for those in progress, and hold new ones afresh."""
-        _driver.wait_for_locks()  # The gate cannot see calls from before their callbacks.
-        self._collector.pause_calls(_LAUNCH_PATIENCE)
-
-    def _update_calls(self) -> None:
-        was_noting_names = self._collector.is_noting_names
-        wanted = {kind: set(_calls.logged(kind) if self._logging else ()) for kind in self._on}
-        wanted[ActivityKind.DRIVER].update(
-            self._gated,
-            _calls.gpu_work() if self._pausing else (),
-            _calls.graph_launches() if self._guarding_graphs else (),
-            _calls.kernel_launches() if was_noting_names else (),
-        )
-        for kind, calls in wanted.items():
-            for call in sorted(calls ^ self._on[kind]):
-                self._switch(_calls.DOMAINS[kind], call, call in calls)
-                self._on[kind] ^= {call}
-                self._saw_calls = True
-        if self._collector.is_noting_names and not was_noting_names:
-            self._collector.note_names()  # A module was unloaded as its callbacks were turned off.
+        """Within `between_launches`: wait for the launches in progress, and renew the pause."""
+        _driver.wait_for_locks()  # The barrier cannot see calls from before their callbacks.
+        self._workarounds.pause_calls(_LAUNCH_PATIENCE)
 
     def close(self) -> None:
         """Call before unsubscribing, which frees what CUPTI uses in the middle of a callback."""
-        self._collector.retire_gate()
-        for domain in (CallbackDomain.RESOURCE, *_calls.DOMAINS.values()):
+        self._workarounds.retire_barrier()
+        for domain in (CallbackDomain.RESOURCE, CallbackDomain.NVTX, *_calls.DOMAINS.values()):
             self._switch(domain, None, False)
-        if self._collector.saw_launch:
+        if self._workarounds.take_saw_launch():
             time.sleep(_BUSY_LEAVING_SECONDS)
-        if self._saw_calls or self._collector.is_noting_names:
+        if self._was_used or self._workarounds.is_noting_names:
+            _log.debug("UNSUBSCRIBE_CRASH: waiting for other threads to leave the callback.")
             quiesce.wait(_LEAVING_PATIENCE)
 
+    def _wanted_calls(self, kind: ActivityKind, is_noting_names: bool) -> set[int]:
+        wanted: set[int] = set()
+        if self._logs_essential_calls:
+            wanted |= _calls.logged(kind)
+        if self._logs_all_calls:
+            wanted |= _calls.all_but_noisy(kind)
+        if kind == ActivityKind.DRIVER:
+            wanted |= self._barrier_calls
+            if self._is_pausing:
+                wanted |= _calls.gpu_work()
+            if self._guards_graphs:
+                wanted |= _calls.graph_launches()
+            if self._marks_replays:
+                wanted |= _calls.graph_launches() | _calls.instantiations()
+            if is_noting_names:
+                wanted |= _calls.kernel_launches()
+        return wanted
+
+    def _update_calls(self) -> None:
+        was_noting_names = self._workarounds.is_noting_names
+        for kind, domain in _calls.DOMAINS.items():
+            wanted = self._wanted_calls(kind, was_noting_names)
+            for call in sorted(wanted ^ self._on[kind]):
+                self._switch(domain, call, call in wanted)
+                self._was_used = True
+            self._on[kind] = wanted
+        # A module that was unloaded just now turned on callbacks which we may have turned off.
+        if self._workarounds.is_noting_names and not was_noting_names:
+            self._workarounds.note_names()
+
     def _switch(self, domain: CallbackDomain, callback: int | None, on: bool) -> None:
-        with suppress(CuptiError):  # An older library lacks the newer callbacks.
+        with ignoring_cupti_errors("an older library lacks the newer callbacks"):
             self._subscriber._switch(domain, callback, on)

@@ -1,31 +1,61 @@
-"""The source of classic records."""
+"""The backend for classic records, which have fixed fields and one client a process."""
 
 from __future__ import annotations
 
+import logging
 from array import array
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cache
 
-from cuda_monitor._errors import CuptiError
+from cuda_monitor._errors import CuptiError, UnavailableError
+from cuda_monitor._native import abi
+from cuda_monitor._native.decode.decoder import Decoder
+from cuda_monitor._native.host import clock
 from cuda_monitor._support import warn
-from cuda_monitor.cupti import Subscriber, _classic, _control, library
+from cuda_monitor.cupti import Subscriber, _classic, _control, _driver
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
-from cuda_monitor.cupti._values import check
-from cuda_monitor.recording import attributes, graph_limit, layouts
+from cuda_monitor.cupti._records import FAMILY_OF
+from cuda_monitor.cupti._values import check, ignoring_cupti_errors, split_layout
+from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.selection import Selection
-from cuda_monitor.recording.session import other_profilers
-from cuda_monitor.recording.session.backend import DUMPED, GPU_WORK, Source
-from cuda_monitor.recording.session.callbacks import needs_gate
-from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.session import fitting, other_profilers
+from cuda_monitor.recording.session.backend import DUMPED, GPU_WORK, Backend
+from cuda_monitor.recording.session.member import Member
+
+_GRAPH_DANGER = (
+    "this CUPTI can destroy the CUDA context if it goes on tracing graphs. Start the first monitor"
+    " before CUDA is initialised, or use CUPTI 12.8, or 13.0 Update 1 and newer"
+)
+_log = logging.getLogger(__name__)
+_has_pinned_buffers = False
+
+
+def classic_layout(record_size: Callable[[int], int]) -> array[int]:
+    """The layout of the library whose records have these sizes.
+
+    No two versions of a struct have the same size, so the size tells the version. A record longer
+    than the newest known struct is from a newer CUPTI, which only appends members.
+    """
+    versions: dict[int, dict[int, Sequence[int]]] = {}
+    for kind, size, fields in split_layout(abi.classic_structs()):
+        versions.setdefault(kind, {})[size] = fields
+    words = array("I")
+    for kind in ActivityKind:
+        if size := record_size(kind):
+            known = versions.get(FAMILY_OF[kind].kinds[0], {}) if kind in FAMILY_OF else {}
+            is_newer = known and size > max(known)
+            fields = next(reversed(known.values())) if is_newer else known.get(size, ())
+            words.extend((kind, size, len(fields) // 4, *fields))
+    return words
 
 
 @cache
 def _layout() -> array[int]:
-    return layouts.classic_layout(_classic.record_size)
+    return classic_layout(_classic.record_size)
 
 
-class ClassicSource(Source):
-    """The process's one classic client. It works without a subscription if the holder is idle."""
+class ClassicBackend(Backend):
+    """It works without a subscription if torch.profiler keeps that, and is idle."""
 
     records = "classic"
 
@@ -35,34 +65,50 @@ class ClassicSource(Source):
         self._before: dict[ActivityAttr, int] = {}
         try:
             self._subscribe(refusal)
-            graph_limit.lift()
-            self.collector.set_classic_layout(_layout())
+            self._needs_budget = Quirk.GRAPH_BUFFER_REUSE in self.quirks and not _pin_buffers()
+            if Quirk.GRAPH_BUFFER_REUSE in self.quirks:
+                self.workarounds.count_records()
+            self.queue.set_classic_layout(_layout())
             self._set(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
             # A flush can crash a thread that is adding a record to a buffer of its own.
-            with suppress(CuptiError):  # Before 12.3 there are no such buffers.
+            with ignoring_cupti_errors("there are no per-thread buffers before 12.3"):
                 self._set(ActivityAttr.PER_THREAD_ACTIVITY_BUFFER, False)
-            self.collector.share_buffers()
-            _classic.register_callbacks(*self.collector.callbacks["classic"])
-            with suppress(CuptiError):
+            self.queue.share_buffers()
+            _classic.register_callbacks(*self.queue.callbacks["classic"])
+            with ignoring_cupti_errors("there may be nothing to flush yet"):
                 # A launch that outlasted the last stop may have left a buffer open.
-                _control.flush(forced=not graph_limit.applies())
-            with suppress(CuptiError):
+                _control.flush(forced=not self._needs_budget)
+            with ignoring_cupti_errors("nothing has been dropped yet"):
                 self._dropped()  # Reading resets the count of whoever came before.
+            self.set_clock()
         except BaseException:
             self.close()
             raise
 
     def _subscribe(self, refusal: CuptiError | None) -> None:
         try:
-            self.subscriber = Subscriber(_callback=self.collector.callbacks["calls"], _classic=True)
+            self.subscriber = Subscriber(_callback=self._callback.addresses, _classic=True)
         except CuptiError as error:
             if error.code != Result.ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED:
                 raise
             other_profilers.require_idle_holder(refusal or error)
+            _log.debug("torch.profiler keeps the subscription. Going on without one.")
+        other_profilers.require_no_enabled_kinds()
+        if self.subscriber is not None and other_profilers.daemon_is_yet_to_subscribe():
+            _log.debug("Leaving the subscription to Kineto's daemon.")
+            self.subscriber.unsubscribe()
+            self.subscriber = None
 
     def fit(self, selection: Selection) -> Selection:
-        selection = attributes.fit(selection, is_v2=False)
-        return layouts.fit(selection, _layout(), library.load().release)
+        if self._needs_budget and self.subscriber is None and selection.kinds & GPU_WORK:
+            raise UnavailableError(
+                "GPU work cannot be traced safely, since torch.profiler keeps the subscription"
+                f" that our guard needs, and {_GRAPH_DANGER}."
+            )
+        return fitting.fit(selection, _layout())
+
+    def set_clock(self) -> None:
+        _classic.set_clock(clock.address())
 
     def needed(self, selection: Selection) -> list[ActivityKind]:
         """Peer copies come with the other copies. Enabling them as well slows every graph node."""
@@ -70,63 +116,65 @@ class ClassicSource(Source):
 
     def flush(self, *, forced: bool = False) -> None:
         if forced:
-            self.collector.charge_forced_flush()
+            self.workarounds.charge_forced_flush()
         super().flush(forced=forced)
-        self._notice_spent_ration()
+        if self.workarounds.take_budget_enforced():
+            self._note_budget_enforced()
 
-    def open_window(self, sink: Sink) -> None:
+    def open_window(self, decoder: Decoder) -> None:
         if self.is_on:
-            self.flush()  # What was dropped or cut short so far is not the new sink's loss.
-        super().open_window(sink)
+            self.flush()  # What was dropped or cut short so far is not the new member's loss.
+        super().open_window(decoder)
 
-    def hasten(self, sink: Sink) -> None:
-        if self.sinks == [sink] and self.is_on and not needs_gate():
+    def hasten(self, member: Member) -> None:
+        if self.members == [member] and self.is_on and Quirk.DISABLE_DEADLOCK not in self.quirks:
             self.disable_all()
 
     def close(self, *, finalized: bool = False) -> None:
         if finalized:
-            self.collector.renew_ration()
+            self.workarounds.renew_budget()
         super().close(finalized=finalized)
 
-    def _notice_spent_ration(self) -> None:
-        if not self.collector.take_ration_spent():
-            return
+    def _note_budget_enforced(self) -> None:
+        _log.debug("GRAPH_BUFFER_REUSE: a graph launch has ended the tracing of GPU work.")
         self.has_disabled = True
-        if self.collector.is_rationing:  # It met a start, so some of the kinds are on again.
+        if self.workarounds.is_budgeting:  # A start came in between, and enabled some kinds again.
             for kind in sorted(self._enabled & GPU_WORK):
                 self._enable_guarded(kind)
         else:
             self._note_off(self._enabled & GPU_WORK)
-        for sink in set(self.sinks) - self._ended:
-            if sink.selection.kinds & GPU_WORK:
-                sink.note(f"tracing of GPU work ended early, as {graph_limit.REASON}")
-                warn(f"GPU work is no longer traced, as {graph_limit.REASON}.")
+        for member in self.members:
+            if not member.has_window_ended and member.decoder.selection.kinds & GPU_WORK:
+                member.note(f"tracing of GPU work ended early, as {_GRAPH_DANGER}")
+                warn(f"GPU work is no longer traced, as {_GRAPH_DANGER}.")
 
     def _set(self, attribute: ActivityAttr, value: int) -> None:
         if attribute not in self._before:
             self._before[attribute] = _classic.swap_attribute(attribute, value)
 
-    def _enable_work(self, kinds: list[ActivityKind], sink: Sink) -> None:
-        """A launch that slipped past the hold may leave a record that blocks all later ones."""
+    def _enable_work(self, kinds: list[ActivityKind], member: Member) -> None:
+        """A launch that slipped past the pause may leave a record that blocks all later ones."""
         was_off = not self.is_on
-        super()._enable_work(kinds, sink)
+        super()._enable_work(kinds, member)
         if kinds and was_off and self._callbacks is not None:
             self._callbacks.wait_for_launches()
-            if self.collector.pending():  # Those launches began before the start, and so can go.
-                self.collector.open_window(sink.decoder)
+            if self.queue.held():  # Those launches began before the start, and so can go.
+                _log.debug("LAUNCH_DURING_ENABLE: discarding a launch that slipped past.")
+                self.queue.open_window(member.decoder.native)
                 self.flush(forced=True)
 
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
-        if kind == ActivityKind.GRAPH_TRACE or (kind in GPU_WORK and graph_limit.applies()):
+        if kind == ActivityKind.GRAPH_TRACE or (kind in GPU_WORK and self._needs_budget):
             self._enable_guarded(kind)
-            if kind == ActivityKind.CONCURRENT_KERNEL and self.subscriber is None:
-                warn(f"No guard is on, as another tool has subscribed. {graph_limit.REASON}.")
         else:
             _classic.enable(kind, dump=kind in DUMPED)
 
     def _enable_guarded(self, kind: ActivityKind) -> None:
-        result = self.collector.enable_guarded(kind, graph_limit.applies())
+        result = self.workarounds.enable_guarded(kind, self._needs_budget)
         check("cuptiActivityEnable", result, f"kind {kind.name}")
+
+    def _timestamp(self) -> int:
+        return _classic.timestamp()
 
     def _disable(self, kind: ActivityKind) -> None:
         _classic.disable(kind)
@@ -142,5 +190,24 @@ class ClassicSource(Source):
 
     def _restore(self) -> None:
         for attribute, value in self._before.items():
-            with suppress(CuptiError):
+            with ignoring_cupti_errors("the other attributes still need restoring"):
                 _classic.swap_attribute(attribute, value)
+
+
+def _pin_buffers() -> bool:
+    """Have CUPTI keep its device buffers in pinned host memory, where reusing them is safe.
+
+    False if it is too late: a context keeps the kind of buffer that it first had. The setting is
+    never undone, for the sake of contexts that are made between monitors. But finalizing CUPTI may
+    undo it, so each new backend calls this.
+    """
+    global _has_pinned_buffers
+    had_pinned_buffers, _has_pinned_buffers = _has_pinned_buffers, False
+    if had_pinned_buffers or not _driver.device_count():
+        with ignoring_cupti_errors("confidential computing has no such memory"):
+            was_set = _classic.swap_attribute(ActivityAttr.MEM_ALLOCATION_TYPE_HOST_PINNED, True)
+            _has_pinned_buffers = (had_pinned_buffers and bool(was_set)) or not (
+                _driver.device_count()
+            )
+    _log.debug("GRAPH_BUFFER_REUSE: buffers are pinned: %s.", _has_pinned_buffers)
+    return _has_pinned_buffers

@@ -1,68 +1,71 @@
-"""The process's one CUPTI session: which sources exist, and which monitors each of them serves."""
+"""`Session`: the process's one use of CUPTI. It knows the backends, and whom each one serves."""
 
 from __future__ import annotations
 
+import logging
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from cuda_monitor._errors import CuptiError, Error, UnavailableError, UsageError
-from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor._errors import CuptiBusyError, CuptiError, Error, UnavailableError, UsageError
+from cuda_monitor._native.host import clock, kineto
+from cuda_monitor._native.workarounds.entry import saw_conditional_node
 from cuda_monitor._support import warn
 from cuda_monitor.cupti import _control, _driver, _subscriber, library
 from cuda_monitor.cupti._enums import ActivityKind, Result
-from cuda_monitor.recording import torch_profiler
-from cuda_monitor.recording.interrupts import Deadline, new_lock
-from cuda_monitor.recording.pump import Pump
-from cuda_monitor.recording.selection import Selection
+from cuda_monitor.cupti._values import ignoring_cupti_errors
+from cuda_monitor.cupti.quirks import Quirk
+from cuda_monitor.recording.batches import spill
+from cuda_monitor.recording.batches.builder import SelectionDecoder
+from cuda_monitor.recording.interrupts import Deadline, new_lock, run_uninterrupted
+from cuda_monitor.recording.selection import NODE_TABLES, Selection
 from cuda_monitor.recording.session import other_profilers
-from cuda_monitor.recording.session.backend import Source
-from cuda_monitor.recording.session.callbacks import has_stale_names
-from cuda_monitor.recording.session.classic import ClassicSource
-from cuda_monitor.recording.session.v2 import V2Source
-from cuda_monitor.recording.sink import Sink
+from cuda_monitor.recording.session.backend import Backend
+from cuda_monitor.recording.session.classic import ClassicBackend
+from cuda_monitor.recording.session.member import Member
+from cuda_monitor.recording.session.v2 import NeedsClassicRecordsError, V2Backend
 from cuda_monitor.tables import Health
 
+_FLUSH_PERIOD = 0.1
+_LONGEST_FLUSH_PERIOD = 2.0
 _HANDOVER_TIMEOUT = 30.0
 _HANDOVER_PATIENCE = 5.0
+_RESUME_RETRY_PERIOD = 5.0
 _ERROR_CHECK_PERIOD = 0.25
 _UNHURRIED_WAIT = 1.0
 _OLD_GRAPH = (
     "a graph instantiated before the monitor started was replayed, which ended graph-level"
     " tracing: later replays have a row for each node instead"
 )
-_GRAPH_NODE_TABLES = {"kernels", "memcpys", "memsets"}
-
-
-@dataclass(eq=False)
-class Member:
-    """One monitor's place in the session."""
-
-    sink: Sink
-    source: Source | None
-    """None once it has left, and while another profiler has CUPTI."""
-    records: str
-    interrupted_by: str | None = None
-    knows_of_old_graph: bool = False
+_NO_GPU_RESULTS = (Result.ERROR_UNKNOWN, Result.ERROR_NOT_INITIALIZED, Result.ERROR_INVALID_DEVICE)
+_OTHER_CLOCK = "another tool changed CUPTI's clock, so later times are wrong"
+_log = logging.getLogger(__name__)
 
 
 class Session:
-    """Starts and ends monitors' windows. A window is the run of buffers handed out during it."""
+    """Opens and ends its members' windows. A window is the run of buffers handed out during it."""
 
     def __init__(self, *, forked_while_attached: bool = False) -> None:
         self.lock = new_lock()
         self.attached = forked_while_attached
         self._forked_while_attached = forked_while_attached
         self._members: list[Member] = []
-        self._sources: list[Source] = []
-        self._pump: Pump | None = None
+        self._backends: list[Backend] = []
+        self._flusher: tuple[threading.Thread, threading.Event] | None = None
         self._stopped_before = False
         self._classic_only = False
+        self._next_resume = 0.0
 
-    def join(self, selection: Selection, budget: Budget) -> Member:
-        """Start recording a selection."""
+    def prepare_clock(self) -> None:
+        """Set our clock by the wall clock, unless that would make a running trace jump."""
+        with self.lock:
+            if not self._members and not self._backends:
+                clock.follow_wall_clock()
+
+    def join(self, member: Member) -> None:
+        """Start recording what a member requests."""
         library.load()
         if self._forked_while_attached:
             raise UnavailableError(
@@ -70,23 +73,35 @@ class Session:
                 " fork. Use the 'spawn' start method, or start monitors only after forking."
             )
         with self.lock:
-            other_profilers.require_no_profiler()
-            torch_profiler.make_way(lambda: current().pause(), lambda: current().resume())
-            self._require_one_graph_mode(selection)
-            source, sink = self._attach(selection, budget)
-            member = Member(sink, source, source.records)
+            other_profilers.intercept_kineto()
+            self._require_one_graph_mode(member.requested)
             self._members.append(member)
-            return member
+            try:
+                self._update()
+                self._attach(member)
+            except BaseException as error:
+                if not (isinstance(error, CuptiBusyError) and member.waits_for_cupti):
+                    self._members.remove(member)
+                    if isinstance(error, CuptiError) and error.code in _NO_GPU_RESULTS:
+                        library.require_gpu()
+                    raise
+                self._begin_gap(member, error.tool)
+                self._next_resume = 0.0
+            finally:
+                self._update()
 
     def leave(
         self, member: Member, deadline: Deadline, context: int = 0, *, detach: bool = False
     ) -> None:
-        """Wait for the work launched so far, then stop recording. Does nothing the second time."""
+        """Wait for the work launched so far, then stop recording. Does nothing the second time.
+
+        `context` is the CUDA context of the thread that asked, to be watched for a fatal error.
+        """
         if member not in self._members:
             return
-        source, finished = member.source, False
+        finished = False
         try:
-            finished = source is None or self._wait(member, source, deadline, context, detach)
+            finished = self._end_window(member, deadline, context, may_hasten=not detach)
         finally:
             with self.lock:
                 self._members.remove(member)
@@ -97,79 +112,91 @@ class Session:
                     self._finalize(member)
                 else:
                     self._release(member)
+                self._update()
 
     @contextmanager
-    def flushed(self, member: Member, *, forced: bool = False) -> Iterator[Source | None]:
+    def flushed(self, member: Member) -> Iterator[Backend | None]:
         """Hold the lock, with all that has finished decoded."""
         with self.lock:
-            if member.source is not None:
-                member.source.flush(forced=forced)
-                is_news = member.source.collector.met_old_graph and not member.knows_of_old_graph
-                if is_news and "graph_trace" in member.sink.selection.tables:
+            if (backend := member.backend) is not None:
+                backend.flush()
+                is_news = backend.workarounds.met_old_graph and not member.knows_of_old_graph
+                if is_news and "graph_trace" in member.requested.tables:
+                    _log.debug("OLD_GRAPHS: a launch has ended graph-level tracing.")
                     member.knows_of_old_graph = True
-                    member.sink.note(_OLD_GRAPH)
-            yield member.source
+                    member.note(_OLD_GRAPH)
+            yield backend
 
-    def _attach(
-        self, selection: Selection, budget: Budget, sink: Sink | None = None
-    ) -> tuple[Source, Sink]:
-        source = next((s for s in self._sources if s.can_serve(selection)), None)
-        is_new, attached = source is None, None
-        source = source or self._open_source(selection)
+    # Starting
+
+    def _attach(self, member: Member) -> None:
+        if tool := other_profilers.active_tool():
+            raise CuptiBusyError(tool)
+        if not kineto.claim():
+            raise CuptiBusyError("torch.profiler")
+        try:
+            self._attach_to_a_backend(member)
+        except NeedsClassicRecordsError as error:
+            if self._backends:
+                raise
+            _log.debug("%s Using classic records.", error)
+            self._classic_only = True
+            self._attach_to_a_backend(member)
+
+    def _attach_to_a_backend(self, member: Member) -> None:
+        backend = next((b for b in self._backends if b.can_serve(member.requested)), None)
+        is_new = backend is None
+        self._mark_replays(False)  # This member may be unable to tell markers from memsets.
+        backend = backend or self._open_backend(member.requested)
         try:
             if is_new:
-                source.watch_callbacks(traced_before=self._stopped_before or len(self._sources) > 1)
-            attached = sink or Sink(source.fit(selection), budget, noted_names=has_stale_names())
-            source.attach(attached)
-            self._update_pump()
-        except BaseException as error:
-            if not set(source.sinks) - {attached}:
-                source.disable_all()
-            if attached is not None:
-                source.detach(attached)
-            self._close_if_unused(source)
-            # Once any tool has used the classic API, v2 kinds cannot be enabled.
-            refused = isinstance(error, CuptiError) and error.code == Result.ERROR_NOT_COMPATIBLE
-            kernels = ActivityKind.CONCURRENT_KERNEL.name in str(error)
-            if refused and kernels and source.records == "v2" and not self._sources:
-                self._classic_only = True
-                return self._attach(selection, budget, sink)
+                traced_before = self._stopped_before or len(self._backends) > 1
+                backend.watch_callbacks(traced_before=traced_before)
+            selection = backend.fit(member.requested)
+            if not member.has_recorded:
+                noted = Quirk.STALE_NAMES in backend.quirks
+                member.decoder = SelectionDecoder(selection, member.budget, noted_names=noted)
+            backend.attach(member)
+        except BaseException:
+            if not set(backend.members) - {member}:
+                backend.disable_all()
+            backend.detach(member)
+            self._close_if_unused(backend)
             raise
-        return source, attached
+        member.backend, member.records, member.has_recorded = backend, backend.records, True
+        _log.debug("Recording %s from %s records.", ", ".join(selection.tables), backend.records)
 
-    def _open_source(self, selection: Selection) -> Source:
-        source: Source | None = None
+    def _open_backend(self, selection: Selection) -> Backend:
+        backend: Backend | None = None
         refusal = None
         self.attached = True
-        if library.load().has_v2_records and not self._classic_only:
-            # Shared, so that a monitor that needs more fields can get a second subscriber. But
-            # shared subscribers fix the process's graph mode for good.
-            shared = ActivityKind.GRAPH_TRACE not in selection.kinds
+        # v2 kinds cannot be enabled once any tool has used the classic API, as Kineto does.
+        needs_classic = kineto.has_traced() or other_profilers.daemon_is_yet_to_subscribe()
+        if library.load().has_v2_records and not (self._classic_only or needs_classic):
+            # A shared subscriber lets a monitor that needs more fields have a second one. But it
+            # fixes the process's graph mode for good.
+            shared = ActivityKind.GRAPH_TRACE not in V2Backend.fit(selection).kinds
             try:
-                source = V2Source(shared=shared, wide=bool(self._sources))
+                backend = V2Backend(shared=shared, wide=bool(self._backends))
             except CuptiError as error:
-                if self._sources:
+                if self._backends:
                     raise UsageError(
                         "This monitor needs fields that a running one does not record, and CUPTI"
                         f" allows no second subscriber now ({error.result}). Start it first."
                     ) from error
+                _log.debug("%s. Trying classic records.", error)
                 refusal = error
-        if source is None:
-            source = ClassicSource(refusal)
+        if backend is None:
+            backend = ClassicBackend(refusal)
             self._classic_only = True
-        self._sources.append(source)
-        return source
-
-    def _flush_all(self) -> int:
-        for source in self._sources:
-            source.flush()
-        return sum(source.collector.pending() for source in self._sources)
+        self._backends.append(backend)
+        return backend
 
     def _require_one_graph_mode(self, selection: Selection) -> None:
         modes = {
             "graph_trace" in each.tables
-            for each in (selection, *(member.sink.selection for member in self._members))
-            if each.tables.keys() & {*_GRAPH_NODE_TABLES, "graph_trace"}
+            for each in (selection, *(member.requested for member in self._members))
+            if each.tables.keys() & {*NODE_TABLES, "graph_trace"}
         }
         if len(modes) > 1:
             raise UsageError(
@@ -177,36 +204,171 @@ class Session:
                 " running monitor has chosen the other way. Stop it first."
             )
         # An old CUPTI may have been left tracing whole graphs, which would hide their nodes.
-        if modes == {False} and not all(s.stop_tracing_whole_graphs() for s in self._sources):
+        if modes == {False} and not all(b.stop_tracing_whole_graphs() for b in self._backends):
             raise UnavailableError(
                 "This CUPTI is still tracing whole graphs, and cannot change that while the GPU"
                 " is in use. Start this monitor when it is idle."
             )
 
-    def _wait(
-        self,
-        member: Member,
-        source: Source,
-        deadline: Deadline,
-        context: int = 0,
-        detach: bool = False,
+    def _update(self) -> None:
+        """Bring all that depends on the members and backends into line with them."""
+        kineto.set_listening(bool(self._members or self._backends))
+        if not self._backends:
+            kineto.release()
+        # Every member that gets memsets must be able to take the markers out again.
+        selections = [member.decoder.selection for member in self._members]
+        with_memsets = [selection for selection in selections if "memsets" in selection.tables]
+        can_mark = with_memsets and all(each.has_usual_gpu_work for each in with_memsets)
+        self._mark_replays(bool(can_mark) and len(self._backends) == 1)
+        if self._members and self._flusher is None:
+            stopping = threading.Event()
+            thread = threading.Thread(
+                target=self._keep_flushing, args=(stopping,), name="cuda-monitor-flush", daemon=True
+            )
+            thread.start()
+            self._flusher = thread, stopping
+        elif not self._members and self._flusher is not None:
+            (thread, stopping), self._flusher = self._flusher, None
+            stopping.set()
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _mark_replays(self, on: bool) -> None:
+        for backend in self._backends:
+            backend.mark_replays(on)
+
+    # While recording
+
+    def _keep_flushing(self, stopping: threading.Event) -> None:
+        """CUPTI reads kernels' times from the GPU only when it is flushed or a buffer fills.
+
+        Flushing often keeps `stop()` short, and bounds what a fatal CUDA error takes with it.
+        """
+        period = _FLUSH_PERIOD
+        while not stopping.wait(period):
+            # It must not wait for the lock: whoever stops this thread holds that while joining it.
+            if self.lock.acquire(blocking=False):
+                try:
+                    self._tick()
+                    # Each flush strands a buffer behind unfinished work: ease off as they pile up.
+                    held = sum(len(backend.queue.held()) for backend in self._backends)
+                    period = min(_FLUSH_PERIOD * (1 + held / 32), _LONGEST_FLUSH_PERIOD)
+                except Exception as error:
+                    warn(f"A background flush failed: {error!r}. Recording goes on.")
+                finally:
+                    self.lock.release()
+
+    def _tick(self) -> None:
+        for backend in self._backends:
+            backend.flush_if_stale()
+            with ignoring_cupti_errors("the next tick asks again"):
+                if not backend.has_our_clock():
+                    for member in backend.members:
+                        member.note(_OTHER_CLOCK)
+        for member in self._members[:]:
+            spill.keep_room(member.budget)
+            if member.problems.dropped or member.decoder.native.has_dropped:
+                member.warn_once("records are being dropped", has_dropped=True)
+        if any(member.gap for member in self._members) and time.monotonic() >= self._next_resume:
+            self.follow_other_profilers()
+
+    def follow_other_profilers(self) -> None:
+        """Give CUPTI up if another profiler wants it, and take it back if none does."""
+        with self.lock:
+            try:
+                if tool := other_profilers.active_tool():
+                    self._pause(tool)
+                else:
+                    self._resume()
+            except Exception as error:  # This runs inside the other profiler's calls.
+                self._next_resume = time.monotonic() + _RESUME_RETRY_PERIOD
+                warn(f"Could not make way for another profiler, or go on after it: {error}")
+            finally:
+                self._update()
+
+    def _pause(self, tool: str) -> None:
+        for member in self._members:
+            if member.backend is not None:
+                self._end_window(member, Deadline(_HANDOVER_TIMEOUT))
+                self._release(member)
+                self._begin_gap(member, tool)
+        for backend in list(self._backends):
+            backend.disable_all(_HANDOVER_PATIENCE)
+            # The subscription guards what is still on. Without one, the profiler just takes over.
+            if backend.is_on and backend.subscriber is not None:
+                raise UnavailableError("this CUPTI cannot stop tracing while the GPU is busy")
+            self._close(backend)
+
+    def _begin_gap(self, member: Member, tool: str) -> None:
+        _log.debug("%s has CUPTI. Recording waits for it.", tool)
+        member.gap = f"{tool} had CUPTI for a while, and that GPU work is missing"
+        member.gap_began = clock.now_ns()
+        member.note(member.gap)
+
+    def _resume(self) -> None:
+        for member in self._members:
+            if member.gap:
+                member.note(member.gap)
+                try:
+                    self._attach(member)
+                except Error as error:
+                    _log.debug("Recording cannot go on yet: %s", error)
+                    if not isinstance(error, CuptiBusyError):
+                        member.note(f"recording did not resume: {error}")
+                    self._next_resume = time.monotonic() + _RESUME_RETRY_PERIOD
+                else:
+                    member.gap = None
+                    member.earlier_gaps_ns += clock.now_ns() - member.gap_began
+
+    # Stopping
+
+    def _end_window(
+        self, member: Member, deadline: Deadline, context: int = 0, *, may_hasten: bool = True
     ) -> bool:
-        """End the window, and flush until its buffers are back. False if some never come.
+        """End a member's window, and flush until its buffers are back. False if some never come.
 
         CUPTI holds a buffer until its work has finished, on whatever device or context, so this
         needs no CUDA synchronisation: that could hang, create a context or break a capture.
         """
-        with self.lock:
-            if member.source is not source:
+        with self.flushed(member) as backend:
+            if backend is None:
                 return True
-            source.end_window(member.sink)
+            decoder, first_later = member.decoder.native, backend.queue.next_serial()
+        queue, began = backend.queue, time.monotonic()
+
+        def has_caught_up() -> bool:
+            return all(serial >= first_later for serial in queue.held(decoder))
+
+        def is_whole() -> bool:
+            if queue.held(decoder) and may_hasten and time.monotonic() - began > _UNHURRIED_WAIT:
+                backend.hasten(member)
+            return not queue.held(decoder)
+
+        # The records of a conditional node's body are made only once it has run, so the window
+        # has to stay open until then.
+        in_time = not saw_conditional_node() or self._flush_until(
+            has_caught_up, member, backend, deadline, context
+        )
+        with self.lock:
+            if member.backend is not backend:
+                return True
+            _log.debug("Ending a window, and waiting for its work.")
+            backend.end_window(member)
+        return in_time and self._flush_until(is_whole, member, backend, deadline, context)
+
+    def _flush_until(
+        self,
+        is_done: Callable[[], bool],
+        member: Member,
+        backend: Backend,
+        deadline: Deadline,
+        context: int,
+    ) -> bool:
         began = checked = time.monotonic()
         while True:
             with self.flushed(member) as current:
-                if current is not source or not source.collector.pending(member.sink.decoder):
+                if current is not backend or is_done():
                     return True
-                if not detach and time.monotonic() - began > _UNHURRIED_WAIT:
-                    source.hasten(member.sink)
             now = time.monotonic()
             problem = None
             if deadline.has_passed:
@@ -217,110 +379,75 @@ class Session:
                     problem = f"the program's CUDA context failed with {error}"
             if problem:
                 with self.lock:
-                    member.sink.note(problem)
+                    member.note(problem)
                 return False
             # Each flush strands a buffer, so ease off. This adds an eighth to the wait at most.
             time.sleep(min(max((now - began) / 8, 0.0002), 0.05))
 
     def _release(self, member: Member) -> None:
-        source, member.source = member.source, None
-        if source is None:
+        backend, member.backend = member.backend, None
+        if backend is None:
             return
-        if len(source.sinks) == 1:
-            source.disable_all()
-            source.flush()
+        decoder = member.decoder.native
+        if len(backend.members) == 1:
+            backend.disable_all()
+            backend.flush()
             # A forced flush would cost any other client the times of its running work.
-            alone = len(self._sources) == 1 and not _control.enabled_kind_count()
+            alone = len(self._backends) == 1 and not _control.enabled_kind_count()
             # With tracing left on it can crash a launch, so risk that only for the window's sake.
-            if alone and source.collector.pending(member.sink.decoder if source.is_on else None):
-                source.flush(forced=True)
-        if held := source.collector.pending(member.sink.decoder):
+            if alone and backend.queue.held(decoder if backend.is_on else None):
+                _log.debug("Forcing a flush of the work that has not finished.")
+                backend.flush(forced=True)
+        if held := len(backend.queue.held(decoder)):
             note = f"{held} buffers with unfinished work are missing, each counted as one record"
-            member.sink.problems += Health(incomplete=held, notes=(note,))
-        source.collector.catch_up()
-        source.detach(member.sink)
-        self._close_if_unused(source)
+            member.problems += Health(incomplete=held, notes=(note,))
+        backend.queue.catch_up()
+        backend.detach(member)
+        self._close_if_unused(backend)
 
-    def _close_if_unused(self, source: Source) -> None:
-        """One that could not be turned off waits for the next monitor."""
-        if source.sinks or source.is_on:
-            self._update_pump()
-        else:
-            self._close(source)
+    def _close_if_unused(self, backend: Backend) -> None:
+        """A backend that could not be turned off waits for the next monitor."""
+        if not backend.members and not backend.is_on:
+            self._close(backend)
 
-    def _close(self, source: Source, *, finalized: bool = False) -> None:
-        self._sources.remove(source)
+    def _close(self, backend: Backend, *, finalized: bool = False) -> None:
+        self._backends.remove(backend)
         self._stopped_before = not finalized
-        source.close(finalized=finalized)
-        self._update_pump()
-
-    def _update_pump(self) -> None:
-        if any(source.sinks for source in self._sources):
-            self._pump = self._pump or Pump(self.lock, self._flush_all)
-        elif self._pump is not None:
-            pump, self._pump = self._pump, None
-            pump.stop()
+        backend.close(finalized=finalized)
 
     def _obstacle_to_detaching(self, member: Member, finished: bool) -> str | None:
-        source = member.source
+        backend = member.backend
         if self._members:
             return "another monitor is recording"
-        if source is None or source.subscriber is None or _subscriber.has_other_users():
+        has_other_users = _subscriber.has_other_users() or kineto.has_traced()
+        if backend is None or backend.subscriber is None or has_other_users:
             return "another tool uses CUPTI"
-        if member.sink.selection.counters:
-            return "hardware counters were sampled"
+        if member.detach_obstacle:
+            return member.detach_obstacle
         # A graph replayed since then would fail, for good, after finalizing.
-        if self._stopped_before or source.has_disabled:
+        if self._stopped_before or backend.has_disabled:
             return "tracing was stopped earlier in this process"
-        source.flush()
-        if not finished or source.collector.pending():
+        backend.flush()
+        if not finished or backend.queue.held():
             return "the GPU is not idle"
         return None
 
     def _finalize(self, member: Member) -> None:
         """Flush, then finalize. Disabling anything in between would endanger graphs."""
-        source, member.source = member.source, None
-        assert source is not None
-        source.flush(forced=True)
+        backend, member.backend = member.backend, None
+        assert backend is not None
+        _log.debug("Detaching CUPTI.")
+        backend.flush(forced=True)
         try:
             _control.detach()
         except CuptiError as error:
             warn(f"CUPTI stays attached: {error}.")
-            source.disable_all()
-            source.detach(member.sink)
-            self._close_if_unused(source)
+            backend.disable_all()
+            backend.detach(member)
+            self._close_if_unused(backend)
         else:
-            self._close(source, finalized=True)
+            self._close(backend, finalized=True)
             self.attached = self._classic_only = False
-
-    def pause(self) -> None:
-        """Give CUPTI up to torch.profiler."""
-        with self.lock:
-            for member in self._members:
-                member.interrupted_by = "torch.profiler"
-                if member.source is not None:
-                    note = "torch.profiler had CUPTI for a while, and that GPU work is missing"
-                    member.sink.note(note)
-                    self._wait(member, member.source, Deadline(_HANDOVER_TIMEOUT))
-                    self._release(member)
-            for source in list(self._sources):
-                source.disable_all(_HANDOVER_PATIENCE)
-                # The subscription guards what is still on. Without one, the profiler takes over.
-                if source.is_on and source.subscriber is not None:
-                    raise UnavailableError("this CUPTI cannot stop tracing while the GPU is busy")
-                self._close(source)
-
-    def resume(self) -> None:
-        """Take it back."""
-        with self.lock:
-            for member in self._members:
-                if member.source is None:
-                    sink = member.sink
-                    try:
-                        member.source, _ = self._attach(sink.selection, sink.decoder.budget, sink)
-                        member.records = member.source.records
-                    except Error as error:
-                        sink.note(f"recording did not resume: {error}")
 
 
 _session = Session()
@@ -337,3 +464,4 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+other_profilers.listen(lambda: run_uninterrupted(current().follow_other_profilers))

@@ -1,27 +1,34 @@
-"""The source of user-defined records."""
+"""The backend for v2 records, which hold only the selected fields."""
 
 from __future__ import annotations
 
 import time
+from array import array
 
 from cuda_monitor._errors import CuptiError, UnavailableError
+from cuda_monitor._native.decode.decoder import Decoder
+from cuda_monitor._native.host import clock
 from cuda_monitor.cupti import Subscriber
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind, Result, ThreadIdType
 from cuda_monitor.cupti._records import FAMILY_OF
-from cuda_monitor.recording import attributes
-from cuda_monitor.recording.selection import Selection
-from cuda_monitor.recording.session.backend import DUMPED, Source
-from cuda_monitor.recording.sink import Sink
+from cuda_monitor.cupti._values import ignoring_cupti_errors
+from cuda_monitor.recording.selection import NOTHING, Selection
+from cuda_monitor.recording.session import fitting
+from cuda_monitor.recording.session.backend import DUMPED, Backend
 
 _BUFFER_TAKEUP_SECONDS = 0.1
 _CLOSING_FLUSHES = 3
 
 
-class V2Source(Source):
+class NeedsClassicRecordsError(UnavailableError):
+    """v2 records cannot be used in this process, though classic ones may be."""
+
+
+class V2Backend(Backend):
     """A v2 subscription.
 
     A kind's fields cannot change without a gap in its records, so they are fixed for the life of
-    the source. A `wide` source asks for all of them, and so can serve nearly any later monitor.
+    the backend. A `wide` one asks for all of them, and so can serve nearly any later monitor.
     """
 
     records = "v2"
@@ -32,10 +39,11 @@ class V2Source(Source):
         self._wide = wide
         self._fields: dict[ActivityKind, list[int]] = {}
         try:
-            self.subscriber = Subscriber(shared=shared, _callback=self.collector.callbacks["calls"])
+            self.subscriber = Subscriber(shared=shared, _callback=self._callback.addresses)
             self.subscriber.set_user_defined_records(True)
             self.subscriber.set_attribute(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
-            self.subscriber.set_buffer_callbacks(*self.collector.callbacks["v2"])
+            self.subscriber.set_buffer_callbacks(*self.queue.callbacks["v2"])
+            self.set_clock()
         except BaseException:
             self.close()
             raise
@@ -43,34 +51,52 @@ class V2Source(Source):
     def can_serve(self, selection: Selection) -> bool:
         selection = self.fit(selection)
         return all(
-            set(selection.fields(kind)) <= set(self._fields[kind])
+            set(selection.fields.get(kind, ())) <= set(self._fields[kind])
             for kind in self.needed(selection)
             if kind in self._fields
         )
 
-    def fit(self, selection: Selection) -> Selection:
-        return attributes.fit(selection, is_v2=True)
+    @staticmethod
+    def fit(selection: Selection) -> Selection:
+        return fitting.fit(selection, None)
 
-    def open_window(self, sink: Sink) -> None:
+    def set_clock(self) -> None:
+        with ignoring_cupti_errors("CUPTI's own clock may agree with ours"):
+            self.subscriber.set_timestamp_callback(clock.address())
+        if not self.has_our_clock():
+            raise NeedsClassicRecordsError("This CUPTI does not take our clock for v2 records.")
+
+    def copy_held(self) -> tuple[bytes, bytes, array[int]]:
+        finished, unfinished, layout = super().copy_held()
+        if layout or not self.queue.held() or ActivityKind.STREAM in self._enabled:
+            return finished, unfinished, layout
+        # The layout comes only with a returned buffer. A list of the streams makes one at once.
+        with self._switching(), ignoring_cupti_errors("the records will come in the end"):
+            self._enable(ActivityKind.STREAM, NOTHING)
+            self._disable(ActivityKind.STREAM)
+        self.flush()
+        return super().copy_held()
+
+    def open_window(self, decoder: Decoder) -> None:
         """Open a window, and close the buffers from before it, so that new records fall inside."""
-        super().open_window(sink)
+        super().open_window(decoder)
         # A flush passes over a buffer that a thread is only just taking into use.
         deadline = time.monotonic() + _BUFFER_TAKEUP_SECONDS
         for _ in range(_CLOSING_FLUSHES if self._enabled else 0):
-            while self.collector.lent_before(sink.decoder)[0] and time.monotonic() < deadline:
+            while self.queue.lent_before(decoder)[0] and time.monotonic() < deadline:
                 time.sleep(0.0001)
             self.flush()
-            if not any(self.collector.lent_before(sink.decoder)):
+            if not any(self.queue.lent_before(decoder)):
                 break
 
     def _enable(self, kind: ActivityKind, selection: Selection) -> None:
         family = FAMILY_OF[kind]
-        fields = self._fields.get(kind) or selection.fields(kind)
+        fields = self._fields.get(kind) or selection.fields.get(kind, [])
         if self._wide or not fields:
             fields = fields + [
                 recipe.field
                 for name, recipe in family.columns.items()
-                if (family.table, name) not in attributes.COLUMN_ATTRIBUTES
+                if (family.table, name) not in fitting.COLUMN_ATTRIBUTES
             ]
         choice = selection.tables.get(family.table)
         named = choice.required_columns & family.columns.keys() if choice else set()
@@ -81,6 +107,11 @@ class V2Source(Source):
                 self.subscriber.enable(kind, accepted, dump=kind in DUMPED)
                 break
             except CuptiError as error:
+                is_kernels = kind == ActivityKind.CONCURRENT_KERNEL
+                if is_kernels and error.code == Result.ERROR_NOT_COMPATIBLE:
+                    raise NeedsClassicRecordsError(
+                        f"Another tool has used CUPTI's classic API ({error})."
+                    ) from error
                 # A library older than the headers refuses the newest fields, or ignores them.
                 newest = max(accepted, default=0)
                 if error.code != Result.ERROR_INVALID_PARAMETER or not newest:
@@ -93,6 +124,9 @@ class V2Source(Source):
                     ) from error
                 accepted = [field for field in accepted if field != newest]
         self._fields[kind] = fields
+
+    def _timestamp(self) -> int:
+        return self.subscriber.timestamp()
 
     def _disable(self, kind: ActivityKind) -> None:
         self.subscriber.disable(kind)

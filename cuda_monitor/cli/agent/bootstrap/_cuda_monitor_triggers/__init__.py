@@ -11,11 +11,18 @@ import atexit
 import os
 import sys
 
-from . import driver, hooks, libraries
+# The package may not be importable in this interpreter, so its import hook is found by its path.
+__path__.append(os.path.join(os.path.dirname(__file__), "../../../.."))
+
+from . import driver, libraries  # noqa: E402
 
 TYPE_CHECKING = False  # Importing `typing` would slow down every interpreter's start.
 if TYPE_CHECKING:
     from types import ModuleType
+
+    from cuda_monitor._import_hook import around_import
+else:
+    from ._import_hook import around_import
 
 SETTINGS_VARIABLE = "CUDA_MONITOR_RUN"
 EAGER_VARIABLE = "CUDA_MONITOR_RUN_EAGER"
@@ -37,7 +44,7 @@ def install() -> None:
     """Arm every trigger."""
     if not _Process.settings:
         return
-    hooks.around_import(
+    around_import(
         _preload_libcupti,
         {
             **dict.fromkeys([*libraries.UNANNOUNCED, *libraries.WATCHERS], _watch_library),

@@ -1,0 +1,14 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from cuda_monitor._native.abi cimport CUpti_CallbackData
+from cuda_monitor._native.buffers.queue_state cimport QueueState
+
+
+cdef void prepare_call_log(QueueState* queue) noexcept nogil
+cdef void log_call(
+    QueueState* queue, bint is_runtime, uint32_t cbid, const CUpti_CallbackData* data
+) noexcept nogil
+cdef void log_marked_replay(
+    QueueState* queue, uint32_t correlation_id, uint32_t graph_id, size_t graph, uint32_t suspicion
+) noexcept nogil
+cdef void log_nvtx_start(QueueState* queue, uint64_t range_id) noexcept nogil

@@ -1,0 +1,3 @@
+TABLES: dict[str, tuple[int, tuple[tuple[str, str], ...]]]
+
+def under_way() -> list[dict[str, int]]: ...

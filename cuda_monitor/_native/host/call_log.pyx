@@ -1,0 +1,201 @@
+"""The records that our subscriber callback writes, on the program's threads.
+
+They go into pool buffers with a layout of their own, and through the same decoder as CUPTI's. To
+add a column, add it to the record's struct and to its layout at the end of this file.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from cuda_monitor._native cimport abi
+from cuda_monitor._native.buffers.pool cimport PoolBuffer
+from cuda_monitor._native.buffers.queue_state cimport queue_acquire, queue_submit_calls
+from cuda_monitor._native.host.clock cimport now
+from cuda_monitor._native.host.thread_state cimport ThreadState, this_thread
+from cuda_monitor._native.system cimport (
+    atomic_get,
+    atomic_set,
+    pthread_mutex_lock,
+    pthread_mutex_unlock,
+)
+
+from array import array
+
+
+cdef enum:
+    THREAD_SLOTS = 512
+    LARGEST_RECORD = 64
+    # A logged call has the kind of CUPTI's own record of it. These are clear of CUPTI's kinds.
+    MARKED_REPLAY = 126
+    NVTX_START = 127
+
+
+cdef struct LoggedCall:
+    uint32_t kind
+    uint32_t cbid
+    int64_t start
+    int64_t end
+    uint32_t thread_id
+    uint32_t correlation_id
+
+
+cdef struct MarkedReplay:
+    uint32_t kind
+    uint32_t correlation_id
+    int64_t launched
+    uint64_t graph
+    uint32_t graph_id
+    uint32_t suspicion
+
+
+cdef struct NvtxStart:
+    uint32_t kind
+    uint64_t id
+
+
+# The logged call that a thread is in. Two numbers share a word so that they change together.
+cdef struct OpenCall:
+    size_t thread_and_correlation  # 0 if there is none.
+    size_t kind_and_cbid
+    size_t start
+    size_t rest_of_cache_line[5]
+
+
+cdef OpenCall open_calls[THREAD_SLOTS]  # By thread id. Threads that collide hide each other's.
+cdef int64_t LONGEST_CALL_NS = 30 * 86_400 * <int64_t>1_000_000_000
+cdef const uint32_t* layout
+cdef size_t layout_words
+
+
+def under_way():
+    """The calls that have yet to return, and so to be logged, as dicts of their columns."""
+    cdef size_t ids, function, start
+    calls = []
+    for i in range(THREAD_SLOTS):
+        ids = atomic_get(&open_calls[i].thread_and_correlation)
+        function, start = atomic_get(&open_calls[i].kind_and_cbid), atomic_get(&open_calls[i].start)
+        if ids and ids == atomic_get(&open_calls[i].thread_and_correlation):
+            calls.append({
+                "kind": function >> 32, "cbid": <uint32_t>function, "start": start, "end": now(),
+                "thread_id": ids >> 32, "correlation_id": <uint32_t>ids,
+            })
+    return calls
+
+
+cdef void prepare_call_log(QueueState* queue) noexcept nogil:
+    queue.call_layout, queue.call_words = layout, layout_words
+
+
+cdef void log_call(
+    QueueState* queue, bint is_runtime, uint32_t cbid, const CUpti_CallbackData* data
+) noexcept nogil:
+    """Call at the entry and the exit of an API call. It costs less than CUPTI's API records."""
+    cdef ThreadState* thread = this_thread()
+    cdef LoggedCall call
+    if thread.is_in_own_call:
+        return
+    if is_runtime:
+        thread.is_in_runtime = data.callbackSite == abi.CUPTI_API_ENTER
+        thread.runtime_call = data.correlationId
+    elif thread.is_in_runtime and data.correlationId == thread.runtime_call:
+        return  # The driver call that a runtime call makes has the same correlation id.
+    cdef OpenCall* slot = &open_calls[thread.id % THREAD_SLOTS]
+    call.kind = abi.CUPTI_ACTIVITY_KIND_RUNTIME if is_runtime else abi.CUPTI_ACTIVITY_KIND_DRIVER
+    call.end = now()
+    if data.callbackSite == abi.CUPTI_API_ENTER:
+        data.correlationData[0] = call.end
+        atomic_set(&slot.start, call.end)
+        atomic_set(&slot.kind_and_cbid, <size_t>call.kind << 32 | cbid)
+        atomic_set(&slot.thread_and_correlation, <size_t>thread.id << 32 | data.correlationId)
+        return
+    call.start = data.correlationData[0]
+    if not call.end - LONGEST_CALL_NS < call.start <= call.end:
+        call.start = call.end  # The call began before the callback was enabled.
+    call.cbid = cbid
+    call.thread_id = thread.id
+    call.correlation_id = data.correlationId
+    append(queue, &call, sizeof(call))
+    atomic_set(&slot.thread_and_correlation, 0)
+
+
+cdef void log_marked_replay(
+    QueueState* queue, uint32_t correlation_id, uint32_t graph_id, size_t graph, uint32_t suspicion
+) noexcept nogil:
+    cdef MarkedReplay replay = MarkedReplay(
+        MARKED_REPLAY, correlation_id, now(), graph, graph_id, suspicion
+    )
+    append(queue, &replay, sizeof(replay))
+
+
+cdef void log_nvtx_start(QueueState* queue, uint64_t range_id) noexcept nogil:
+    cdef NvtxStart start = NvtxStart(NVTX_START, range_id)
+    append(queue, &start, sizeof(start))
+
+
+cdef inline void append(QueueState* queue, const void* record, size_t size) noexcept nogil:
+    pthread_mutex_lock(&queue.lock)
+    if queue.call_log == NULL:
+        queue.call_log = queue_acquire(queue)
+    cdef PoolBuffer* log = queue.call_log
+    if log:
+        memcpy(log.data + log.filled, record, size)
+        log.filled += size
+        if log.filled + LARGEST_RECORD > log.size:
+            queue_submit_calls(queue)
+    else:
+        queue.dropped_calls += 1
+    pthread_mutex_unlock(&queue.lock)
+
+
+cdef tuple member(void* record, void* field, size_t size):
+    """A field's offset and size."""
+    return <char*>field - <char*>record, size
+
+
+cdef list kind_layout(uint32_t kind, size_t size, dict fields):
+    """The words of one kind's layout, from each field id's offset and size. See `plan.pxd`."""
+    words = [kind, size, len(fields)]
+    for field, place in fields.items():
+        words += [field, *place, 0]
+    return words
+
+
+TABLES = {
+    "marked_replays": (MARKED_REPLAY, (
+        ("launched", "<i8"), ("graph", "<u8"), ("correlation_id", "<u8"), ("graph_id", "<u4"),
+        ("suspicion", "<u4"),
+    )),
+    "nvtx_starts": (NVTX_START, (("id", "<u8"),)),
+}
+"""The tables of what is not an API call: a kind, and columns whose field id is their position."""
+
+
+cdef bytes whole_layout():
+    cdef LoggedCall call
+    cdef MarkedReplay replay
+    cdef NvtxStart start
+    call_fields = {
+        abi.API_FIELD_KIND: member(&call, &call.kind, 4),
+        abi.API_FIELD_CBID: member(&call, &call.cbid, 4),
+        abi.API_FIELD_START: member(&call, &call.start, 8),
+        abi.API_FIELD_END: member(&call, &call.end, 8),
+        abi.API_FIELD_THREAD_ID: member(&call, &call.thread_id, 4),
+        abi.API_FIELD_CORRELATION_ID: member(&call, &call.correlation_id, 4),
+    }
+    replay_fields = [
+        member(&replay, &replay.launched, 8),
+        member(&replay, &replay.graph, 8),
+        member(&replay, &replay.correlation_id, 4),
+        member(&replay, &replay.graph_id, 4),
+        member(&replay, &replay.suspicion, 4),
+    ]
+    return array("I", [
+        *kind_layout(abi.CUPTI_ACTIVITY_KIND_RUNTIME, sizeof(call), call_fields),
+        *kind_layout(abi.CUPTI_ACTIVITY_KIND_DRIVER, sizeof(call), call_fields),
+        *kind_layout(MARKED_REPLAY, sizeof(replay), dict(enumerate(replay_fields))),
+        *kind_layout(NVTX_START, sizeof(start), {0: member(&start, &start.id, 8)}),
+    ]).tobytes()
+
+
+cdef bytes layout_owner = whole_layout()
+layout, layout_words = <const uint32_t*><const char*>layout_owner, len(layout_owner) // 4

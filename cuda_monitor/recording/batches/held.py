@@ -1,0 +1,56 @@
+"""Reading the GPU work in buffers that CUPTI has not returned, without disturbing it."""
+
+from __future__ import annotations
+
+import sys
+from array import array
+from dataclasses import replace
+
+import numpy as np
+
+from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor.recording.batches.builder import SelectionDecoder
+from cuda_monitor.recording.selection import Selection
+from cuda_monitor.tables import Health, Rows, Tables, concat, schema
+from cuda_monitor.tables.container import join, take
+
+
+def decode(
+    like: SelectionDecoder, finished: bytes, unfinished: bytes, layout: array[int]
+) -> Tables:
+    """The GPU tables of a decoder's selection, from copies of records.
+
+    Unfinished work is in the `incomplete_` tables, in the order of its launches.
+    """
+    if not finished and not unfinished:
+        return Tables()
+    # The usual columns follow no pointer but the name's. Others may have gone stale by now.
+    tables = {
+        table: replace(choice, columns=choice.columns.intersection(schema.usual_columns(table)))
+        for table, choice in like.selection.tables.items()
+        if table in schema.GPU_TABLES and choice.columns >= {"start", "end"}
+    }
+    decoder = SelectionDecoder(Selection(tables), Budget(sys.maxsize), noted_names=like.noted_names)
+    decoder.replay(finished, layout)
+    done = decoder.take().tables()
+    decoder.replay(unfinished, layout)
+    waiting = decoder.take().tables()
+    arrays = {}
+    for table in tables:
+        incomplete = schema.INCOMPLETE + table
+        rows = join(table, [waiting[table], waiting.arrays.get(incomplete, waiting[table][:0])])
+        rows["start"] = rows["end"] = 0  # CUPTI keeps notes of its own there until the work ends.
+        arrays[incomplete] = rows
+    if like.selection.has_usual_gpu_work:
+        arrays[schema.INCOMPLETE + "memsets"] = _without_markers(arrays)
+    health = Health(incomplete=sum(map(len, arrays.values())))
+    done = Tables({table: done[table] for table in tables}, done.strings)
+    return concat([done, Tables(arrays, waiting.strings, health)])
+
+
+def _without_markers(arrays: dict[str, Rows]) -> Rows:
+    """A replay's marker is the one memset outside a graph that has a replay's correlation id."""
+    memsets = arrays[schema.INCOMPLETE + "memsets"]
+    replays = [rows["correlation_id"][rows["graph_id"] != 0] for rows in arrays.values()]
+    is_marker = np.isin(memsets["correlation_id"], np.concatenate(replays))
+    return take(memsets, np.flatnonzero(~is_marker | (memsets["graph_id"] != 0)))
