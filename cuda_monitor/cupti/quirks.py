@@ -93,10 +93,17 @@ class Quirk(QuirkFacts, Enum):
         " and is refused.",
     )
     SUBMITTED_NEVER_COMPLETES = (
-        130300,
+        130200,
         130499,
-        "A v2 kernel record with the field `submitted` never completes.",
-        "That field is left out, or refused if it is named.",
+        "A kernel record with the field `submitted` never completes. In a classic record, `queued`"
+        " brings that field along.",
+        "Such a field is left out, or refused if it is named.",
+    )
+    WALL_CLOCK_STEPS = (
+        130300,
+        NEWEST,
+        "A step of the wall clock ruins all later GPU times in v2 records, whatever clock is set.",
+        "CUPTI's calls for the wall clock are redirected to one that never steps.",
     )
     GRAPH_MODE_STICKS = (
         130500,

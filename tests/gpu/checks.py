@@ -70,6 +70,7 @@ def by_scope(trace):
 def assert_recorded(trace, kernels):
     """The trace lost nothing, and holds exactly `{name: count}` kernels."""
     assert trace.health.ok, trace.health
+    assert 1 not in getattr(trace.memsets, "bytes", ()), "a replay's marker is in the trace"
     found = counts(trace)
     assert found == kernels, f"recorded {found}, launched {kernels}"
 

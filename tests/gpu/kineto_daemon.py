@@ -1,9 +1,11 @@
-"""A mock of the daemon that Kineto asks for on-demand traces, on a socket in a test's folder."""
+"""A mock of the daemon that Kineto asks for on-demand traces, on a socket of the test's own."""
 
 import socket
 import struct
+import tempfile
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 _HEADER = struct.Struct("N32s")  # The size of the payload, and the type of the message.
 
@@ -15,11 +17,12 @@ class KinetoDaemon:
         self._folder = folder
         self._config = b""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.bind(str(folder / "dynolog"))
+        self._sockets = tempfile.TemporaryDirectory()  # A socket's path has to be short.
+        self._socket.bind(str(Path(self._sockets.name, "dynolog")))
         (folder / "kineto.conf").write_text("ON_DEMAND_CONFIG_UPDATE_INTERVAL_SECS=1\n")
         self.environment = {
             "KINETO_USE_DAEMON": "1",
-            "KINETO_IPC_SOCKET_DIR": str(folder),
+            "KINETO_IPC_SOCKET_DIR": self._sockets.name,
             "KINETO_CONFIG": str(folder / "kineto.conf"),
         }
 
@@ -29,6 +32,7 @@ class KinetoDaemon:
 
     def __exit__(self, *error):
         self._socket.close()
+        self._sockets.cleanup()
 
     def request_trace(self):
         """Have the process trace half a second, the next time that it asks."""

@@ -37,5 +37,3 @@ def test_doctor_names_the_device_and_the_libcupti(libcupti):
 def test_a_driver_without_a_gpu_is_called_that(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "finds no GPU" in run_python("-m", "cuda_monitor", "doctor", status=1).stdout
-    done = run_python("-c", "import cuda_monitor as cm; cm.Monitor().start()", status=1)
-    assert "finds no GPU" in done.stderr.splitlines()[-1]

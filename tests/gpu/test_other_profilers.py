@@ -79,7 +79,7 @@ def test_the_daemon_of_kineto_traces_on_demand_while_we_record(tmp_path, first):
         gpu.load("before", "after")
         gpu.launch("before")
         daemon.request_trace()
-        deadline = time.monotonic() + 45
+        deadline = time.monotonic() + 20
         while not daemon.traces() and time.monotonic() < deadline:
             x.add_(1)
             time.sleep(0.005)

@@ -1,11 +1,14 @@
 """Graph replays whose work CUPTI does not record, and replays that we fold into one row."""
 
 import ctypes
+import threading
+import time
 
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind
+from cuda_monitor.recording.session import session
 from cuda_monitor.tables import schema
 from tests.recording.support import counts, flush_only_on_request
 from tests.standin import CLASSIC, V2
@@ -95,6 +98,24 @@ def test_memory_that_a_reset_freed_is_not_written_to(gpu):
         ctypes.c_uint64.in_dll(gpu.driver, "standin_buffer_id").value += 1
         gpu.graph(handle=old, count=3)
         assert allocations(gpu) == 2
+
+
+@pytest.mark.parametrize(("blocked_seconds", "stays_subscribed"), [(0.4, False), (4, True)])
+@isolated(V2)
+def test_stop_never_unsubscribes_under_a_blocked_marker(gpu, blocked_seconds, stays_subscribed):
+    old = gpu.instantiate()
+    ctypes.c_uint.in_dll(gpu.cupti, "standin_nested_memset_us").value = int(blocked_seconds * 1e6)
+    replay = threading.Thread(target=gpu.graph, kwargs={"handle": old})
+    with cm.Monitor():
+        replay.start()
+        while not allocations(gpu):
+            time.sleep(0.001)
+    assert bool(session.current()._backends) == stays_subscribed
+    assert gpu.cupti.standin_nested_memsets() == (not stays_subscribed)
+    replay.join()
+    with cm.Monitor() as later:
+        gpu.launch()
+    assert (counts(later.trace), session.current()._backends) == ({"tiny": 1}, [])
 
 
 @isolated()

@@ -63,6 +63,13 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { ANSWER((
 CUresult cuGraphExecGetFlags(CUgraphExec graph, cuuint64_t *flags) {
     ANSWER(*flags = standin_graph_flags);
 }
+/* A graph's handle is its number of nodes, and all of them are conditional. */
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
+    ANSWER(*count = (size_t)graph);
+}
+CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) {
+    ANSWER(*type = CU_GRAPH_NODE_TYPE_CONDITIONAL);
+}
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { ANSWER(*status = 0); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { ANSWER(*context = (CUcontext)1); }
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {

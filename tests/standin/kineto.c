@@ -26,6 +26,7 @@ static void complete(CUcontext context, uint32_t stream, uint8_t *data, size_t s
     strangers += data != buffer;
     buffers_out -= data == buffer;
     for (CUpti_Activity *record = NULL; !cuptiActivityGetNextRecord(data, filled, &record);) {
+        if (record->kind != KIND(CONCURRENT_KERNEL)) continue;
         kernels++;
         on_other_clock += ((CUpti_ActivityKernel9 *)record)->start > 2 * ticks();
     }
@@ -41,11 +42,13 @@ void kineto_start(bool traces_gpu) {
     cuptiActivityRegisterTimestampCallback(ticks);
     cuptiActivityRegisterCallbacks(request, complete);
     if (traces_gpu) cuptiActivityEnable(KIND(CONCURRENT_KERNEL));
+    cuptiActivityEnable(KIND(RUNTIME));
 }
 
 /* The number of kernels since the start, or -1 if it got a wrong buffer or a wrong clock. */
 long kineto_stop(bool traces_gpu) {
     if (traces_gpu && !is_cpu_only) cuptiActivityDisable(KIND(CONCURRENT_KERNEL));
+    if (!is_cpu_only) cuptiActivityDisable(KIND(RUNTIME));
     if (buffers_out) cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
     long count = strangers || on_other_clock ? -1 : (long)kernels;
     kernels = strangers = on_other_clock = 0;

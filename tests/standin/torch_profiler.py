@@ -38,11 +38,12 @@ class Profile:
         self.entered, self.kineto_results = False, None
 
     def __enter__(self):
-        self.entered = True
+        self.entered = sys.modules["torch.autograd.profiler"]._is_profiler_enabled = True
         sys.modules["torch._C"].kineto.kineto_start(self._gpu)
         return self
 
     def __exit__(self, *error):
+        sys.modules["torch.autograd.profiler"]._is_profiler_enabled = False
         self.kineto_results = sys.modules["torch._C"].kineto.kineto_stop(self._gpu)
 
 

@@ -149,10 +149,12 @@ void standin_submit(const Work *work) {
 }
 
 static int nested_memsets;
+unsigned standin_nested_memset_us;
 int standin_nested_memsets(void) { return nested_memsets; }
 
 /* The driver's memset, as a subscriber callback makes it. */
 void standin_nested_memset(size_t bytes) {
+    usleep(standin_nested_memset_us);
     LOCKED;
     nested_memsets++;
     Work work = {.kind = KIND(MEMSET), .duration = 100, .stream = 7, .bytes = bytes};
@@ -177,15 +179,12 @@ void standin_notify(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
 uint64_t standin_instantiate(bool is_conditional) {
     static uint64_t graphs;
     LOCKED;
-    CUpti_GraphData node = {.nodeType = is_conditional ? CU_GRAPH_NODE_TYPE_CONDITIONAL : 0};
-    Call created = {CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED};
-    call_back(created, &(CUpti_ResourceData){.resourceDescriptor = &node}, NULL);
     uint64_t handle = ++graphs << 1 | (traces_graphs() ? TRACEABLE : 0);
     CUpti_GraphData graph = {.graphExec = (CUgraphExec)handle};
     Call call = {CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED};
     call_back(call, &(CUpti_ResourceData){.resourceDescriptor = &graph}, NULL);
-    uint64_t *result = &handle, slots[CLIENTS] = {0};
-    CUpti_CallbackData data = {.functionParams = &result, .functionReturnValue = (void *)&no_error};
+    uint64_t parameters[] = {(uint64_t)&handle, is_conditional}, slots[CLIENTS] = {0};
+    CUpti_CallbackData data = {.functionParams = parameters, .functionReturnValue = (void *)&no_error};
     call = (Call){CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithFlags,
                   "cuGraphInstantiateWithFlags"};
     call_back(call, &data, slots);

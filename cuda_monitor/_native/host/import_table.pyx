@@ -42,6 +42,8 @@ cdef size_t redirect_imports(
 ) noexcept nogil:
     """Redirect the calls that the library of this file name makes to `provider`, a `dlopen` handle.
 
+    If that is null, they are redirected whoever provides them.
+
     Returns how many functions were redirected: none if it is not loaded, or uses another provider.
     """
     cdef dl_phdr_info found
@@ -61,7 +63,8 @@ cdef size_t redirect_imports(
             if name[0] != redirections[j].function[0] or strcmp(name, redirections[j].function):
                 continue
             # Until its first call, a lazily bound slot points back into the library itself.
-            if slot[0] == <size_t>dlsym(provider, name) or is_in(&found, PT_LOAD, slot[0]):
+            is_unbound = is_in(&found, PT_LOAD, slot[0])
+            if provider == NULL or is_unbound or slot[0] == <size_t>dlsym(provider, name):
                 redirected += write_slot(&found, slot, <size_t>redirections[j].target)
     return redirected
 

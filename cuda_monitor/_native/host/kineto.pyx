@@ -3,8 +3,9 @@
 Kineto assumes that CUPTI is its own. It subscribes for good, and replaces the buffer callbacks and
 the clock unannounced, even for a profile of the CPU alone. Its daemon does so from a thread that
 Python never sees. So its calls to CUPTI are redirected to this module, which has one rule: Kineto
-has CUPTI from the first kind that it enables until its last buffer is back. At other times, while
-we have claimed CUPTI, its settings are only remembered.
+has CUPTI from the first kind of GPU work that it enables until its last buffer is back. At other
+times, while we have claimed CUPTI, its settings are only remembered. So a profile of the CPU alone
+has no CUDA API calls for the time in which a monitor records.
 
 Its subscription is a placeholder, since tracing needs none. Ours therefore survives it.
 """
@@ -62,7 +63,7 @@ cdef char placeholder
 # The lock guards the rest. No thread waits for the GIL while it holds the lock.
 cdef pthread_mutex_t lock
 cdef KinetoSettings settings
-cdef bint is_claimed, is_granted, was_granted
+cdef bint is_claimed, is_granted, was_granted, has_asked_for_gpu
 
 
 def intercept(size_t cupti_handle, on_change):
@@ -108,16 +109,18 @@ def wants_cupti():
 
 
 def has_traced():
-    """Whether Kineto has traced the GPU since `intercept`."""
+    """Whether Kineto has had CUPTI since `intercept`."""
     return was_granted
 
 
-def claim():
+def claim(bint has_earlier_cpu_profile):
     """Keep Kineto from CUPTI until `release`. False if it is too late for that."""
     global is_claimed
     with nogil:
         pthread_mutex_lock(&lock)
         claimed = not is_tracing()
+        if claimed and not is_claimed and (is_granted or has_earlier_cpu_profile):
+            revoke()
         is_claimed |= claimed
         pthread_mutex_unlock(&lock)
     return claimed
@@ -159,8 +162,33 @@ cdef bint has_kinds() noexcept nogil:
     return False
 
 
-cdef bint is_tracing() noexcept nogil:
+cdef bint is_profiling() noexcept nogil:
     return has_kinds() or (is_granted and atomic_get(&buffers_out))
+
+
+cdef bint is_tracing() noexcept nogil:
+    return has_asked_for_gpu and is_profiling()
+
+
+cdef bint is_cpu_kind(abi.CUpti_ActivityKind kind) noexcept nogil:
+    """Whether Kineto enables this kind for a profile of the CPU alone."""
+    return kind in (
+        abi.CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION,
+        abi.CUPTI_ACTIVITY_KIND_RUNTIME,
+        abi.CUPTI_ACTIVITY_KIND_DRIVER,
+    )
+
+
+cdef void revoke() noexcept nogil:
+    """Take CUPTI from a profile of the CPU alone, which gets the records that it has so far."""
+    global is_granted
+    cdef size_t kind
+    for kind in range(KINDS):
+        if is_cpu_kind(<abi.CUpti_ActivityKind>kind):
+            abi.cuptiActivityDisable(<abi.CUpti_ActivityKind>kind)
+    abi.cuptiActivityFlushAll(abi.CUPTI_ACTIVITY_FLAG_FLUSH_FORCED)
+    atomic_set(&buffers_out, 0)
+    is_granted = False
 
 
 cdef void grant() noexcept nogil:
@@ -200,10 +228,10 @@ cdef void complete_buffer(
 
 
 cdef void unlock_and_see_if_finished() noexcept nogil:
-    global is_granted
-    cdef bint has_finished = is_granted and not is_tracing()
-    if has_finished:
-        is_granted = False
+    global is_granted, has_asked_for_gpu
+    cdef bint has_finished = has_asked_for_gpu and not is_profiling()
+    if not is_profiling():
+        is_granted = has_asked_for_gpu = False
     pthread_mutex_unlock(&lock)
     if has_finished:
         notify()
@@ -315,11 +343,13 @@ cdef abi.CUptiResult filter_driver_call(uint32_t call, uint8_t on) noexcept nogi
 
 
 cdef abi.CUptiResult enable_kind(abi.CUpti_ActivityKind kind) noexcept nogil:
+    global has_asked_for_gpu
     cdef abi.CUptiResult result = abi.CUPTI_SUCCESS
     if <size_t>kind >= KINDS:
         return abi.CUPTI_ERROR_INVALID_KIND
     pthread_mutex_lock(&lock)
-    cdef bint must_ask = is_claimed and not has_kinds()
+    cdef bint must_ask = is_claimed and not has_asked_for_gpu and not is_cpu_kind(kind)
+    has_asked_for_gpu |= not is_cpu_kind(kind)
     settings.kinds[<size_t>kind] = True
     if is_granted:
         result = abi.cuptiActivityEnable(kind)

@@ -2,6 +2,7 @@
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int64_t, uint8_t
+from posix.unistd cimport usleep
 
 from cuda_monitor._native cimport abi
 from cuda_monitor._native.buffers.pool cimport PoolBuffer
@@ -16,6 +17,7 @@ from cuda_monitor._native.system cimport (
     steady,
 )
 from cuda_monitor._native.workarounds cimport (
+    default_clock,
     driver_barrier,
     graph_budget,
     old_graphs,
@@ -29,14 +31,11 @@ from array import array
 cdef extern from "cupti_callbacks.h":
     enum:
         CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED
-        CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED
         CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING
-        CU_GRAPH_NODE_TYPE_CONDITIONAL
     ctypedef struct CUpti_ResourceData:
         void* resourceDescriptor
     ctypedef struct CUpti_GraphData:
         void* graphExec
-        int nodeType
 
 
 cdef enum:
@@ -59,14 +58,16 @@ cdef struct WorkaroundState:
     size_t uses_barrier
     size_t saw_launch
     size_t is_noting_names
+    size_t follows_graphs
     size_t marks_replays
-    size_t bodies_lack_correlation
+    size_t threads_in_markers
     old_graphs.OldGraphGuard old_graph_guard
 
 
 UNKNOWN_GRAPH = replay_markers.UNKNOWN_GRAPH
 MAY_LAUNCH_GRAPHS = replay_markers.MAY_LAUNCH_GRAPHS
 
+cdef unsigned POLL_US = 200
 cdef int64_t ENABLING_PATIENCE_NS = 250_000_000
 cdef int64_t QUIET_NS = 3_000_000
 cdef int64_t LONGEST_WITH_GIL_NS = 20_000_000
@@ -97,11 +98,23 @@ cdef void on_driver_call(
             )
             graph_budget.enforce_graph_budget(queue, &state.uses_barrier)
     else:
-        if role == INSTANTIATION:
-            replay_markers.note_instantiation(call, atomic_get(&state.bodies_lack_correlation))
-        elif role >= GRAPH_LAUNCH and atomic_get(&state.marks_replays):
-            replay_markers.mark_replay(queue, call, role == PER_THREAD_GRAPH_LAUNCH)
+        if role == INSTANTIATION or role >= GRAPH_LAUNCH:
+            follow_graph(queue, role, call)
         pass_barrier(state, False)
+
+
+cdef void follow_graph(
+    QueueState* queue, uint8_t role, const CUpti_CallbackData* call
+) noexcept nogil:
+    """The markers call the driver, and so can wait for long. `leave_markers` waits for them."""
+    cdef WorkaroundState* state = &states[queue.index]
+    atomic_add(&state.threads_in_markers, 1)
+    if atomic_get(&state.follows_graphs):
+        if role == INSTANTIATION:
+            replay_markers.note_instantiation(call)
+        elif atomic_get(&state.marks_replays):
+            replay_markers.mark_replay(queue, call, role == PER_THREAD_GRAPH_LAUNCH)
+    atomic_add(&state.threads_in_markers, <size_t>-1)
 
 
 cdef inline void pass_barrier(WorkaroundState* state, bint entering) noexcept nogil:
@@ -124,9 +137,6 @@ cdef void on_resource(QueueState* queue, uint32_t cbid, const void* details) noe
             start_noting_names(state)
     elif cbid == CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED:
         old_graphs.note_new_graph(&state.old_graph_guard, (<CUpti_GraphData*>resource).graphExec)
-    elif cbid == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED:
-        if (<CUpti_GraphData*>resource).nodeType == CU_GRAPH_NODE_TYPE_CONDITIONAL:
-            replay_markers.note_conditional_node()
 
 
 cdef CUptiResult flush_safely(uint32_t flag) noexcept nogil:
@@ -158,11 +168,6 @@ cdef bint holds_records(void* argument) noexcept nogil:
     cdef PoolBuffer* buffer = oldest_with_records(queue)
     pthread_mutex_unlock(&queue.lock)
     return buffer != NULL
-
-
-def saw_conditional_node():
-    """Whether a conditional graph node has been made while we were listening."""
-    return replay_markers.saw_conditional_node()
 
 
 def note_plain_graph(size_t graph):
@@ -199,6 +204,7 @@ cdef class Workarounds:
                 if 0 <= call < DRIVER_CALLS:
                     self.state.roles[call] = role
         replay_markers.prepare_markers()
+        atomic_set(&self.state.follows_graphs, True)
         stale_names.begin_using_names()
         self.has_subscriber = True
 
@@ -252,10 +258,32 @@ cdef class Workarounds:
 
     # Quirk.HIDDEN_GRAPH_WORK
 
-    def mark_replays(self, bint on, bint bodies_lack_correlation):
+    def mark_replays(self, bint on):
         """Whether to put a marker after the replays that may need one."""
-        atomic_set(&self.state.bodies_lack_correlation, bodies_lack_correlation)
         atomic_set(&self.state.marks_replays, on)
+
+    @property
+    def has_marked_replays(self):
+        return self.has_subscriber and replay_markers.has_marked()
+
+    def leave_markers(self, double patience):
+        """Stop following graphs, before unsubscribing. False if a thread is stuck at a marker."""
+        cdef int64_t deadline = steady() + <int64_t>(patience * 1e9)
+        atomic_set(&self.state.follows_graphs, False)
+        while atomic_add(&self.state.threads_in_markers, 0):  # Adding orders it after the store.
+            if steady() > deadline:
+                atomic_set(&self.state.follows_graphs, True)
+                return False
+            with nogil:
+                usleep(POLL_US)
+        return True
+
+    # Quirk.WALL_CLOCK_STEPS
+
+    @staticmethod
+    def steady_default_clock(bytes file_name):
+        """Keep the libcupti of this file name from seeing steps of the wall clock."""
+        default_clock.keep_steady(file_name)
 
     # Quirk.GRAPH_BUFFER_REUSE
 

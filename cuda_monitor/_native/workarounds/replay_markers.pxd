@@ -10,9 +10,8 @@ cdef enum Suspicion:
 
 
 cdef void prepare_markers() noexcept
-cdef void note_conditional_node() noexcept nogil
-cdef bint saw_conditional_node() noexcept nogil
-cdef void note_instantiation(const CUpti_CallbackData* call, bint lacks_correlation) noexcept nogil
+cdef bint has_marked() noexcept nogil
+cdef void note_instantiation(const CUpti_CallbackData* call) noexcept nogil
 cdef void note_plain_graph(size_t graph) noexcept nogil
 cdef void mark_replay(
     QueueState* queue, const CUpti_CallbackData* call, bint per_thread_stream

@@ -4,11 +4,12 @@ A marker is a one-byte memset of our own memory, put on the stream right after t
 records it under the replay's correlation id. `recording/instruments/graph_replays.py` takes the
 markers out of the trace, and accounts for the time that no node covers.
 
-Nothing can be asked of an instantiated graph, so one is marked unless we saw it being made in a
-process without such work, or enough of its replays have shown none.
+Nothing can be asked of an instantiated graph, so one is marked unless we saw it being made without
+conditional nodes, or enough of its replays have shown no hidden work.
 """
 
 from libc.stdint cimport uint32_t
+from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from cuda_monitor._native cimport abi
@@ -27,14 +28,17 @@ cdef extern from "cuda_monitor/_native/driver.h" nogil:
     """
     #define CM_MARKER_CALLS(X) X(cuGraphExecGetFlags) X(cuStreamIsCapturing) X(cuStreamGetCtx) \\
         X(cuThreadExchangeStreamCaptureMode) X(cuMemAlloc) X(cuPointerGetAttribute) \\
-        X(cuMemsetD8Async)
+        X(cuMemsetD8Async) X(cuGraphGetNodes) X(cuGraphNodeGetType) \\
+        X(cuGraphChildGraphNodeGetGraph)
     #define CM_DECLARE(name) static __typeof__(&name) cm_##name;
     #define CM_LOOK_UP(name) cm_##name = CM_DRIVER(name);
     CM_MARKER_CALLS(CM_DECLARE)
     static void cm_look_up_marker_calls(void) { CM_MARKER_CALLS(CM_LOOK_UP) }
     """
     ctypedef void* CUstream
+    ctypedef void* CUgraph
     ctypedef void* CUgraphExec
+    ctypedef void* CUgraphNode
     ctypedef unsigned long long CUdeviceptr
     ctypedef unsigned long cuuint64_t
     CUstream CU_STREAM_PER_THREAD
@@ -43,6 +47,9 @@ cdef extern from "cuda_monitor/_native/driver.h" nogil:
         CU_STREAM_CAPTURE_STATUS_NONE
     ctypedef enum CUstreamCaptureMode:
         CU_STREAM_CAPTURE_MODE_RELAXED
+    ctypedef enum CUgraphNodeType:
+        CU_GRAPH_NODE_TYPE_GRAPH
+        CU_GRAPH_NODE_TYPE_CONDITIONAL
     ctypedef enum CUpointer_attribute:
         CU_POINTER_ATTRIBUTE_BUFFER_ID
 
@@ -54,6 +61,9 @@ cdef extern from "cuda_monitor/_native/driver.h" nogil:
     int allocate "cm_cuMemAlloc" (CUdeviceptr*, size_t)
     int get_attribute "cm_cuPointerGetAttribute" (void*, CUpointer_attribute, CUdeviceptr)
     int set_bytes "cm_cuMemsetD8Async" (CUdeviceptr, unsigned char, size_t, CUstream)
+    int get_nodes "cm_cuGraphGetNodes" (CUgraph, CUgraphNode*, size_t*)
+    int get_node_type "cm_cuGraphNodeGetType" (CUgraphNode, CUgraphNodeType*)
+    int get_child_graph "cm_cuGraphChildGraphNodeGetGraph" (CUgraphNode, CUgraph*)
 
 
 cdef enum:
@@ -61,7 +71,7 @@ cdef enum:
     MOST_CONTEXTS = 64
 
 
-cdef struct Scratch:
+cdef struct MarkerByte:
     abi.CUcontext context
     CUdeviceptr address
     unsigned long long buffer_id
@@ -71,8 +81,8 @@ cdef struct Scratch:
 # to another is merely marked again.
 cdef size_t plain_graphs[GRAPH_SLOTS]
 cdef size_t fully_recorded_graphs[GRAPH_SLOTS]
-cdef size_t has_conditional_nodes, has_device_graphs
-cdef Scratch scratches[MOST_CONTEXTS]
+cdef size_t has_device_graphs, has_put_marker
+cdef MarkerByte marker_bytes[MOST_CONTEXTS]
 cdef pthread_mutex_t lock
 cdef bint has_looked_up
 pthread_mutex_init(&lock, NULL)
@@ -85,25 +95,22 @@ cdef void prepare_markers() noexcept:
     if not has_looked_up:
         look_up_calls()
         has_looked_up = True
+    atomic_set(&has_put_marker, False)
     for i in range(GRAPH_SLOTS):
         if atomic_get(&plain_graphs[i]) or atomic_get(&fully_recorded_graphs[i]):
             atomic_set(&plain_graphs[i], 0)
             atomic_set(&fully_recorded_graphs[i], 0)
 
 
-cdef void note_conditional_node() noexcept nogil:
-    atomic_set(&has_conditional_nodes, True)
+cdef bint has_marked() noexcept nogil:
+    return atomic_get(&has_put_marker)
 
 
-cdef bint saw_conditional_node() noexcept nogil:
-    return atomic_get(&has_conditional_nodes)
-
-
-cdef void note_instantiation(const CUpti_CallbackData* call, bint lacks_correlation) noexcept nogil:
+cdef void note_instantiation(const CUpti_CallbackData* call) noexcept nogil:
     """Call at the exit of a call that instantiates a graph.
 
-    CUPTI records the conditional bodies of such a graph. Where those records come without a
-    correlation id, a marker is still needed to supply it.
+    CUPTI records the conditional bodies of such a graph, but only once they have run. So it still
+    gets markers, which tell `stop` how long to wait and supply any missing correlation ids.
     """
     cdef cuuint64_t flags = 0
     if (<const int*>call.functionReturnValue)[0]:
@@ -113,11 +120,31 @@ cdef void note_instantiation(const CUpti_CallbackData* call, bint lacks_correlat
     this_thread().is_in_own_call = True
     if not get_flags(handle, &flags) and flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH:
         atomic_set(&has_device_graphs, True)
+    cdef bint is_plain = lacks_conditional_nodes((<CUgraph*>call.functionParams)[1])
     this_thread().is_in_own_call = False
     atomic_set(&fully_recorded_graphs[slot(graph)], graph)
-    atomic_set(
-        &plain_graphs[slot(graph)], 0 if lacks_correlation and saw_conditional_node() else graph
-    )
+    atomic_set(&plain_graphs[slot(graph)], graph if is_plain else 0)
+
+
+cdef bint lacks_conditional_nodes(CUgraph graph) noexcept nogil:
+    """False too if the driver will not tell."""
+    cdef size_t count = 0, i = 0
+    cdef CUgraphNodeType node_type
+    cdef CUgraph child
+    if get_nodes(graph, NULL, &count):
+        return False
+    if not count:
+        return True
+    cdef CUgraphNode* nodes = <CUgraphNode*>calloc(count, sizeof(CUgraphNode))
+    cdef bint is_plain = nodes != NULL and not get_nodes(graph, nodes, &count)
+    while is_plain and i < count:
+        if get_node_type(nodes[i], &node_type) or node_type == CU_GRAPH_NODE_TYPE_CONDITIONAL:
+            is_plain = False
+        elif node_type == CU_GRAPH_NODE_TYPE_GRAPH:
+            is_plain = not get_child_graph(nodes[i], &child) and lacks_conditional_nodes(child)
+        i += 1
+    free(nodes)
+    return is_plain
 
 
 cdef void note_plain_graph(size_t graph) noexcept nogil:
@@ -149,16 +176,17 @@ cdef void mark_replay(
         suspicion = NO_SUSPICION
     cdef uint32_t graph_id = 0
     this_thread().is_in_own_call = True
-    cdef CUdeviceptr address = scratch_for(stream, call.context)
+    cdef CUdeviceptr address = marker_address(stream, call.context)
     if address and not abi.cuptiGetGraphExecId(<abi.CUgraphExec>graph, &graph_id):
         # The first row is there before the marker can be. The second tells when it was queued.
         log_marked_replay(queue, call.correlationId, graph_id, graph, NO_SUSPICION)
+        atomic_set(&has_put_marker, True)
         set_bytes(address, 0, 1, stream)
         log_marked_replay(queue, call.correlationId, graph_id, graph, suspicion)
     this_thread().is_in_own_call = False
 
 
-cdef CUdeviceptr scratch_for(CUstream stream, abi.CUcontext context) noexcept nogil:
+cdef CUdeviceptr marker_address(CUstream stream, abi.CUcontext context) noexcept nogil:
     """A byte of device memory that a marker on this stream may set. 0 if it cannot have one."""
     cdef CUstreamCaptureStatus status
     cdef abi.CUcontext owner = NULL
@@ -168,38 +196,38 @@ cdef CUdeviceptr scratch_for(CUstream stream, abi.CUcontext context) noexcept no
         return 0
     cdef size_t index = 0
     pthread_mutex_lock(&lock)
-    while index < MOST_CONTEXTS - 1 and scratches[index].context not in (context, NULL):
+    while index < MOST_CONTEXTS - 1 and marker_bytes[index].context not in (context, NULL):
         index += 1
-    cdef Scratch scratch = scratches[index]
+    cdef MarkerByte byte = marker_bytes[index]
     pthread_mutex_unlock(&lock)
-    if scratch.context != context or not is_still_ours(&scratch):
-        scratch = new_scratch(context)
+    if byte.context != context or not is_still_ours(&byte):
+        byte = new_marker_byte(context)
         pthread_mutex_lock(&lock)
-        scratches[index] = scratch
+        marker_bytes[index] = byte
         pthread_mutex_unlock(&lock)
-    return scratch.address
+    return byte.address
 
 
-cdef bint is_still_ours(const Scratch* scratch) noexcept nogil:
+cdef bint is_still_ours(const MarkerByte* byte) noexcept nogil:
     """A reset frees a context's memory, and the address may be the program's by now."""
     cdef unsigned long long buffer_id = 0
-    if not scratch.address:
+    if not byte.address:
         return True  # There was no memory to be had, and asking at every launch would be slow.
-    if get_attribute(&buffer_id, CU_POINTER_ATTRIBUTE_BUFFER_ID, scratch.address):
+    if get_attribute(&buffer_id, CU_POINTER_ATTRIBUTE_BUFFER_ID, byte.address):
         return False
-    return buffer_id == scratch.buffer_id
+    return buffer_id == byte.buffer_id
 
 
-cdef Scratch new_scratch(abi.CUcontext context) noexcept nogil:
+cdef MarkerByte new_marker_byte(abi.CUcontext context) noexcept nogil:
     # In any other mode, allocating would spoil a capture on another thread.
     cdef CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED
-    cdef Scratch scratch
-    memset(&scratch, 0, sizeof(scratch))
-    scratch.context = context
+    cdef MarkerByte byte
+    memset(&byte, 0, sizeof(byte))
+    byte.context = context
     if not swap_capture_mode(&mode):
-        if allocate(&scratch.address, 1) or get_attribute(
-            &scratch.buffer_id, CU_POINTER_ATTRIBUTE_BUFFER_ID, scratch.address
+        if allocate(&byte.address, 1) or get_attribute(
+            &byte.buffer_id, CU_POINTER_ATTRIBUTE_BUFFER_ID, byte.address
         ):
-            scratch.address = 0
+            byte.address = 0
         swap_capture_mode(&mode)
-    return scratch
+    return byte

@@ -23,7 +23,6 @@ from cuda_monitor._native.workarounds.entry import (
     MAY_LAUNCH_GRAPHS,
     UNKNOWN_GRAPH,
     note_plain_graph,
-    saw_conditional_node,
 )
 from cuda_monitor.cupti import library
 from cuda_monitor.cupti.quirks import Quirk
@@ -33,6 +32,8 @@ from cuda_monitor.tables import Rows, schema
 from cuda_monitor.tables.container import in_time_order, join, take
 
 _SHORTEST_GAP_NS = 25_000
+_LATE_MARKER_NS = 200_000
+"""A marker that was queued this long after the last node ended may have waited for its turn."""
 _LAUNCH_SLACK_NS = 1_000_000_000
 """How long before its launch call returned a replay's first node may have begun."""
 _REPLAYS_TO_JUDGE = 32
@@ -52,6 +53,8 @@ class _Gaps(NamedTuple):
     replay: NDArray[np.intp]
     is_telling: NDArray[np.bool_]
     """Whether more than its length speaks for hidden work."""
+    is_late: NDArray[np.bool_]
+    """Whether it ends at a marker that was queued late, so that its length says nothing."""
 
 
 @dataclass
@@ -87,7 +90,7 @@ class GraphReplayInstrument(Instrument):
             replays = np.concatenate([self._awaited, replays])
         if len(replays) or self._recent:
             replays, markers = self._take_markers(draft, replays)
-            if Quirk.BODIES_WITHOUT_CORRELATION in library.load().quirks and saw_conditional_node():
+            if Quirk.BODIES_WITHOUT_CORRELATION in library.load().quirks:
                 self._correlate_bodies(draft, replays, markers)
             self._recent = (replays, markers) if len(replays) else None
             for graph_id in np.unique(replays["graph_id"][replays["suspicion"] != 0]).tolist():
@@ -138,7 +141,7 @@ class GraphReplayInstrument(Instrument):
         if not evidence.shows_hidden_work:
             gaps = self._gaps(draft, replays[:_REPLAYS_TO_JUDGE], markers[:_REPLAYS_TO_JUDGE])
             evidence.judged += min(len(replays), _REPLAYS_TO_JUDGE)
-            evidence.with_gaps += len(set(gaps.replay.tolist()))
+            evidence.with_gaps += len(set(gaps.replay[~gaps.is_late].tolist()))
             evidence.with_telling_gaps += len(set(gaps.replay[gaps.is_telling].tolist()))
         if not evidence.shows_hidden_work:
             if evidence.judged >= _REPLAYS_TO_JUDGE:
@@ -183,6 +186,7 @@ class GraphReplayInstrument(Instrument):
         replay = np.append(node_replay, np.arange(len(markers)))[order]
         is_marker, is_first = order >= len(nodes), np.append(True, replay[1:] != replay[:-1])
         began = np.append(0, np.maximum.accumulate(end)[:-1])
+        is_late = ~is_first & (replays["launched"][replay] - began > _LATE_MARKER_NS)
         began = np.maximum(began, replays["launched"][replay])
         # Before its first record, a replay may have been waiting for any other work.
         other_ends = np.maximum.accumulate(np.append(self._latest_end, work["end"]))
@@ -193,7 +197,8 @@ class GraphReplayInstrument(Instrument):
         may_launch = replays["suspicion"][replay] == MAY_LAUNCH_GRAPHS
         counts = (start - began > _SHORTEST_GAP_NS) & (is_marker | is_explained)
         is_telling = np.where(is_marker, may_launch, is_explained)
-        return _Gaps(began[counts], start[counts], replay[counts], is_telling[counts])
+        gaps = began, start, replay, is_telling, is_late
+        return _Gaps(*(column[counts] for column in gaps))
 
 
 def _gpu_tables(draft: Draft) -> list[Rows]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from cuda_monitor._errors import CuptiError, UnavailableError
 from cuda_monitor._native.buffers.queue import BufferQueue
@@ -36,6 +38,7 @@ GPU_WORK = {
 }
 
 _PATIENCE = 0.25
+_MARKER_PATIENCE = 1.0
 _CLOCK_TOLERANCE_NS = 1_000_000
 _MOST_HELD_BYTES = 8 << 20
 _PREREQUISITES = {
@@ -67,6 +70,8 @@ class Backend(ABC):
         self._enabled: set[ActivityKind] = set()
         self._waiting_for_cuda: dict[ActivityKind, Selection] = {}
         self._returned_at_last_tick = 0
+        if Quirk.WALL_CLOCK_STEPS in self.quirks:
+            self.workarounds.steady_default_clock(os.fsencode(Path(library.load().path).name))
 
     def watch_callbacks(self, *, traced_before: bool) -> None:
         """Call once, before the first `attach`."""
@@ -186,6 +191,13 @@ class Backend(ABC):
         self._waiting_for_cuda.clear()
         with self._switching():
             self._turn_off(list(self._enabled), patience)
+
+    def prepare_to_close(self, patience: float = _MARKER_PATIENCE) -> bool:
+        """False if a thread is waiting for the GPU in our callback, and closing would crash it."""
+        if self.workarounds.leave_markers(patience):
+            return True
+        _log.debug("UNSUBSCRIBE_CRASH: a thread is still in our callback, so we stay subscribed.")
+        return False
 
     def close(self, *, finalized: bool = False) -> None:
         """After `disable_all`: give CUPTI back, unless it is gone already, and free the pool."""

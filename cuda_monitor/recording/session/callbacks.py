@@ -104,10 +104,9 @@ class Callbacks:
 
     def mark_replays(self, on: bool) -> None:
         """Put a marker after each replay that may hold unrecorded work, or stop."""
-        self._workarounds.mark_replays(on, Quirk.BODIES_WITHOUT_CORRELATION in self._quirks)
+        self._workarounds.mark_replays(on)
         if on and not self._marks_replays:  # Graphs are followed from now on, marked or not.
             self._marks_replays = True
-            self._switch(CallbackDomain.RESOURCE, ResourceCallback.GRAPHNODE_CREATED, True)
             self._update_calls()
 
     @contextmanager

@@ -43,6 +43,11 @@ def fit(selection: Selection, classic_layout: Sequence[int] | None) -> Selection
         _trace_nodes_instead(tables)
     if Quirk.LATENCY_DEADLOCK in quirks:
         _leave_out(tables, _LATENCY_COLUMNS)
+    if Quirk.SUBMITTED_NEVER_COMPLETES in quirks:
+        unsafe = {"submitted"} if classic_layout is None else _LATENCY_COLUMNS
+        if unsafe & tables.get("kernels", Choice()).required_columns:
+            raise UnavailableError(f"{Quirk.SUBMITTED_NEVER_COMPLETES.symptom} {_USE_NEWER}")
+        _leave_out(tables, unsafe)
     if classic_layout is not None:
         _fit_to_layout(tables, classic_layout)
     else:
@@ -64,10 +69,6 @@ def _leave_out(tables: dict[str, Choice], kernel_columns: set[str]) -> None:
 
 
 def _fit_to_v2(tables: dict[str, Choice], quirks: frozenset[Quirk]) -> None:
-    if Quirk.SUBMITTED_NEVER_COMPLETES in quirks:
-        if "submitted" in tables.get("kernels", Choice()).required_columns:
-            raise UnavailableError(f"{Quirk.SUBMITTED_NEVER_COMPLETES.symptom} {_USE_NEWER}")
-        _leave_out(tables, {"submitted"})
     if Quirk.API_RECORD_CRASH in quirks:
         left_out = tables.pop("external_correlation", Choice())
         if left_out.required_kinds:

@@ -13,9 +13,11 @@ import gc
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import PathFinder
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +33,7 @@ _INJECTED = {
     "libsanitizer-collection": "compute-sanitizer",
 }
 _UNNAMED = "another tool"
+_PROTON_LIBRARY_FOLDER = "TRITON_CUPTI_LIB_PATH"
 
 _borrowers: dict[object, str] = {}
 """The profilers that have announced themselves, with their names."""
@@ -67,6 +70,12 @@ def active_tool() -> str | None:
     if getattr(proton, "profiling_on", False):
         return "Triton's Proton"
     return next(iter(_borrowers.copy().values()), None)
+
+
+def has_earlier_cpu_profile() -> bool:
+    """Whether a profile that `intercept_kineto` came too late for may be tracing API calls."""
+    module = sys.modules.get("torch.autograd.profiler")
+    return kineto.had_subscribed() and getattr(module, "_is_profiler_enabled", False)
 
 
 def require_idle_holder(refusal: CuptiError) -> None:
@@ -195,8 +204,24 @@ def _wrap_proton(module: Any) -> None:
     def make_way_and_start(*args: Any, **kwargs: Any) -> Any:
         _borrow(start, "Triton's Proton")
         try:
-            return start(*args, **kwargs)
+            with _proton_on_our_library() if _has_attached else nullcontext():
+                return start(*args, **kwargs)
         finally:
             _give_back(start)
 
     native.start = make_way_and_start  # type: ignore[union-attr]
+
+
+@contextmanager
+def _proton_on_our_library() -> Iterator[None]:
+    """Proton loads Triton's own copy of libcupti, which cannot subscribe once ours has."""
+    before = os.environ.get(_PROTON_LIBRARY_FOLDER)
+    with TemporaryDirectory() as folder:
+        Path(folder, "libcupti.so").symlink_to(os.path.abspath(library.load().path))
+        os.environ[_PROTON_LIBRARY_FOLDER] = folder
+        try:
+            yield
+        finally:
+            del os.environ[_PROTON_LIBRARY_FOLDER]
+            if before is not None:
+                os.environ[_PROTON_LIBRARY_FOLDER] = before

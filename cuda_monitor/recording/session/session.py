@@ -11,7 +11,6 @@ from contextlib import contextmanager
 
 from cuda_monitor._errors import CuptiBusyError, CuptiError, Error, UnavailableError, UsageError
 from cuda_monitor._native.host import clock, kineto
-from cuda_monitor._native.workarounds.entry import saw_conditional_node
 from cuda_monitor._support import warn
 from cuda_monitor.cupti import _control, _driver, _subscriber, library
 from cuda_monitor.cupti._enums import ActivityKind, Result
@@ -132,7 +131,7 @@ class Session:
     def _attach(self, member: Member) -> None:
         if tool := other_profilers.active_tool():
             raise CuptiBusyError(tool)
-        if not kineto.claim():
+        if not kineto.claim(other_profilers.has_earlier_cpu_profile()):
             raise CuptiBusyError("torch.profiler")
         try:
             self._attach_to_a_backend(member)
@@ -295,7 +294,8 @@ class Session:
         for backend in list(self._backends):
             backend.disable_all(_HANDOVER_PATIENCE)
             # The subscription guards what is still on. Without one, the profiler just takes over.
-            if backend.is_on and backend.subscriber is not None:
+            is_guarding = backend.is_on and backend.subscriber is not None
+            if is_guarding or not backend.prepare_to_close(_HANDOVER_PATIENCE):
                 raise UnavailableError("this CUPTI cannot stop tracing while the GPU is busy")
             self._close(backend)
 
@@ -345,8 +345,8 @@ class Session:
             return not queue.held(decoder)
 
         # The records of a conditional node's body are made only once it has run, so the window
-        # has to stay open until then.
-        in_time = not saw_conditional_node() or self._flush_until(
+        # has to stay open until the marker behind its replay is back.
+        in_time = not backend.workarounds.has_marked_replays or self._flush_until(
             has_caught_up, member, backend, deadline, context
         )
         with self.lock:
@@ -407,7 +407,7 @@ class Session:
 
     def _close_if_unused(self, backend: Backend) -> None:
         """A backend that could not be turned off waits for the next monitor."""
-        if not backend.members and not backend.is_on:
+        if not backend.members and not backend.is_on and backend.prepare_to_close():
             self._close(backend)
 
     def _close(self, backend: Backend, *, finalized: bool = False) -> None:

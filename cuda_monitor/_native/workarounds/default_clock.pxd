@@ -1,0 +1,1 @@
+cdef void keep_steady(const char* library) noexcept
