@@ -12,6 +12,7 @@ from array import array
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor._native.buffers.queue import BufferQueue
+from cuda_monitor._native.workarounds import own_calls
 from cuda_monitor.cupti import _calls
 from cuda_monitor.cupti._enums import (
     ActivityAttr,
@@ -189,11 +190,13 @@ cdef class Subscriber:
             return
         self._forget()
         subscribers.pop(self.key, None)
-        for kind in self.kinds:
+        cdef abi.CUptiResult result = abi.CUPTI_SUCCESS
+        with own_calls.suspended():
+            for kind in self.kinds:
+                with nogil:
+                    abi.cuptiActivityDisable_v2(handle, kind, NULL)
             with nogil:
-                abi.cuptiActivityDisable_v2(handle, kind, NULL)
-        with nogil:
-            result = abi.cuptiUnsubscribe(handle)
+                result = abi.cuptiUnsubscribe(handle)
         if self.queue is not None:
             self.queue.close()
         check("cuptiUnsubscribe", result)
@@ -335,7 +338,8 @@ cdef class Subscriber:
 
     cdef int filter(self, abi.CUpti_ActivityKind kind, uint32_t call, bint record) except -1:
         cdef abi.CUpti_SubscriberHandle handle = self.live()
-        with nogil:
+        cdef abi.CUptiResult result = abi.CUPTI_SUCCESS
+        with own_calls.suspended(), nogil:
             if kind == abi.CUPTI_ACTIVITY_KIND_RUNTIME:
                 result = abi.cuptiActivityEnableRuntimeApi_v2(handle, call, record)
             else:
@@ -397,7 +401,8 @@ cdef class Subscriber:
         cdef abi.CUpti_SubscriberHandle handle = self.live()
         cdef bint whole = callback is None
         cdef uint32_t number = callback or 0
-        with nogil:
+        cdef abi.CUptiResult result = abi.CUPTI_SUCCESS
+        with own_calls.suspended(), nogil:
             if whole:
                 result = abi.cuptiEnableDomain(on, handle, domain)
             else:

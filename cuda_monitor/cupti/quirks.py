@@ -105,6 +105,20 @@ class Quirk(QuirkFacts, Enum):
         "A step of the wall clock ruins all later GPU times in v2 records, whatever clock is set.",
         "CUPTI's calls for the wall clock are redirected to one that never steps.",
     )
+    STUCK_CORRELATION = (
+        27,
+        130499,
+        "If a driver call's callback is turned off while a thread is in that call, all the thread's"
+        " later calls can get one correlation id, and so one scope.",
+        "Callbacks are turned off only a whole domain at a time.",
+    )
+    NESTED_CALL_CRASH = (
+        130500,
+        NEWEST,
+        "A callback that calls the driver crashes its thread later, if any callback has been turned"
+        " off since the outer call began.",
+        "A replay gets no marker while callbacks are being changed.",
+    )
     GRAPH_MODE_STICKS = (
         130500,
         NEWEST,

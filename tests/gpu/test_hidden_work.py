@@ -56,3 +56,5 @@ def test_all_work_is_recorded_or_covered_and_named(program, made, libcupti):
         assert busy_ms > 0.9 * 2 * REPLAYS
         if counts(trace).get("turn") != 20 * REPLAYS:
             assert "did not record some kernels" in str(health)
+        else:
+            assert health.ok, health

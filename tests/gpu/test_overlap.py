@@ -1,13 +1,24 @@
 """Monitors that nest and overlap share one subscription, and each gets its own window."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 
 import cuda_monitor as cm
-from tests.gpu.checks import assert_recorded, copies, counts, in_thread, named, repeating
+from tests.gpu.checks import (
+    assert_recorded,
+    check_all,
+    copies,
+    counts,
+    in_thread,
+    monitor_warnings,
+    named,
+    repeating,
+)
 from tests.gpu.workloads import Gpu
 
 pytestmark = pytest.mark.gpu(cupti12=True)
@@ -99,3 +110,41 @@ def test_inner_monitors_do_not_end_the_records_of_a_graphs_nodes():
             assert_recorded(inner.trace, {"node": 3})
         graph.replay()
     assert_recorded(outer.trace, {"node": 21})
+
+
+@pytest.mark.parametrize("waiting_in", ["a synchronisation", "a launch"])
+def test_a_thread_that_is_in_the_driver_while_monitors_change_keeps_its_scopes(waiting_in):
+    gpu = Gpu()
+    gpu.load("a", "b")
+
+    def wait_in_the_driver():
+        if waiting_in == "a launch":
+            gpu.launch(count=3000)  # This is more than the queue holds.
+        gpu.sync()
+
+    def launch_in_scopes():
+        for name in "abab":
+            with cm.scope(name):
+                gpu.launch(name)
+
+    def check(outer, inner, change):
+        with ThreadPoolExecutor(1) as worker, monitor_warnings():
+            with cm.Monitor(outer) if outer else nullcontext():
+                monitor = cm.Monitor(inner)
+                if change == "stop":
+                    monitor.start()
+                with gpu.blocked():
+                    waiting = worker.submit(wait_in_the_driver)
+                    time.sleep(0.03)
+                    monitor.stop(0) if change == "stop" else monitor.start()
+                waiting.result()
+                monitor.stop()
+            with cm.Monitor() as later:
+                worker.submit(launch_in_scopes).result()
+        kernels = later.trace.kernels
+        assert len(set(kernels.correlation_id)) == 4, (outer, inner, change)
+        assert later.trace.scopes(kernels).tolist() == list("abab")
+
+    cases = [(None, "gpu", "start"), (None, "full", "start"), (None, "default", "stop")]
+    cases += [(None, "full", "stop"), ("gpu", "default", "stop"), ("gpu", "full", "stop")]
+    check_all(*(partial(check, *case) for case in cases))

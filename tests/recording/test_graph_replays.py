@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import time
 
 import pytest
 
@@ -10,7 +9,7 @@ import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind
 from cuda_monitor.recording.session import session
 from cuda_monitor.tables import schema
-from tests.recording.support import counts, flush_only_on_request
+from tests.recording.support import counts, flush_only_on_request, wait_until
 from tests.standin import CLASSIC, V2
 from tests.standin.isolation import isolated
 
@@ -108,14 +107,27 @@ def test_stop_never_unsubscribes_under_a_blocked_marker(gpu, blocked_seconds, st
     replay = threading.Thread(target=gpu.graph, kwargs={"handle": old})
     with cm.Monitor():
         replay.start()
-        while not allocations(gpu):
-            time.sleep(0.001)
+        wait_until(lambda: allocations(gpu))
     assert bool(session.current()._backends) == stays_subscribed
     assert gpu.cupti.standin_nested_memsets() == (not stays_subscribed)
     replay.join()
     with cm.Monitor() as later:
         gpu.launch()
     assert (counts(later.trace), session.current()._backends) == ({"tiny": 1}, [])
+
+
+@isolated(V2)
+def test_a_replay_gets_no_marker_if_a_callback_was_turned_off_during_its_launch(gpu):
+    old = gpu.instantiate()
+    replay = threading.Thread(target=gpu.graph, kwargs={"handle": old, "linger": 0.5})
+    with cm.Monitor("gpu"), cm.cupti.Subscriber(shared=True) as other:
+        replay.start()
+        wait_until(lambda: ctypes.c_int.in_dll(gpu.cupti, "standin_lingering").value)
+        other._switch(cm.cupti.CallbackDomain.DRIVER_API, None, False)
+        replay.join()
+        assert gpu.cupti.standin_nested_memsets() == 0
+        gpu.graph(handle=old)
+        assert gpu.cupti.standin_nested_memsets() == 1
 
 
 @isolated()

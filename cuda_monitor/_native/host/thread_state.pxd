@@ -6,7 +6,9 @@ cdef struct ThreadState:
     # For the call log.
     uint32_t runtime_call  # The correlation id of the last runtime call that was entered.
     bint is_in_runtime
+    # For the driver calls that our callback makes.
     bint is_in_own_call  # The driver calls that it makes now are ours, not the program's.
+    size_t own_calls_era
     # For the driver barrier.
     size_t call_depth
     size_t barrier_era

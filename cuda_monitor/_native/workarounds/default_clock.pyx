@@ -9,6 +9,7 @@ from libc.stdint cimport int64_t
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.types cimport clockid_t
 
+from cuda_monitor._native.host.clock cimport unix_time_of_boot
 from cuda_monitor._native.host.import_table cimport Redirection, redirect_imports
 from cuda_monitor._native.system cimport pthread_cond_t, pthread_mutex_t, read_clock
 
@@ -30,7 +31,7 @@ cdef void keep_steady(const char* library) noexcept:
     ]
     if not is_redirected:
         is_redirected = True
-        boot_time = read_clock(CLOCK_REALTIME) - read_clock(CLOCK_BOOTTIME)
+        boot_time = unix_time_of_boot()
         redirect_imports(library, NULL, redirections, 2)
 
 

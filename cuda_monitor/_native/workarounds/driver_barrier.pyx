@@ -36,7 +36,7 @@ cdef int64_t STRAGGLER_NS = 25_000_000
 # A pause ends by itself, since a thread that is held may have the GIL that `barrier_resume` needs.
 cdef int64_t LONGEST_PAUSE_NS = 100_000_000
 cdef int64_t LAUNCH_PATIENCE_NS = 2_000_000_000
-cdef int64_t USUAL_LAUNCH_NS = 10_000_000
+cdef int64_t USUAL_LAUNCH_NS = 200_000
 cdef int64_t FLUSH_PATIENCE_NS = 500_000_000
 
 cdef pthread_mutex_t keeping  # Held by the thread that closed the barrier.

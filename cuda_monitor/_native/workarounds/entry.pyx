@@ -2,7 +2,6 @@
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int64_t, uint8_t
-from posix.unistd cimport usleep
 
 from cuda_monitor._native cimport abi
 from cuda_monitor._native.buffers.pool cimport PoolBuffer
@@ -21,6 +20,7 @@ from cuda_monitor._native.workarounds cimport (
     driver_barrier,
     graph_budget,
     old_graphs,
+    own_calls,
     replay_markers,
     stale_names,
 )
@@ -55,19 +55,17 @@ cdef struct WorkaroundState:
     abi.CUpti_SubscriberHandle subscriber
     bint is_v2
     uint8_t roles[DRIVER_CALLS]
+    uint8_t passes_barrier[DRIVER_CALLS]
     size_t uses_barrier
     size_t saw_launch
     size_t is_noting_names
-    size_t follows_graphs
     size_t marks_replays
-    size_t threads_in_markers
     old_graphs.OldGraphGuard old_graph_guard
 
 
 UNKNOWN_GRAPH = replay_markers.UNKNOWN_GRAPH
 MAY_LAUNCH_GRAPHS = replay_markers.MAY_LAUNCH_GRAPHS
 
-cdef unsigned POLL_US = 200
 cdef int64_t ENABLING_PATIENCE_NS = 250_000_000
 cdef int64_t QUIET_NS = 3_000_000
 cdef int64_t LONGEST_WITH_GIL_NS = 20_000_000
@@ -84,11 +82,16 @@ cdef void on_driver_call(
 ) noexcept nogil:
     cdef WorkaroundState* state = &states[queue.index]
     cdef uint8_t role = state.roles[cbid] if cbid < DRIVER_CALLS else OTHER_CALL
+    cdef bint is_about_graph = role == INSTANTIATION or role >= GRAPH_LAUNCH
+    cdef bint passes = cbid < DRIVER_CALLS and state.passes_barrier[cbid]
     if role >= KERNEL_LAUNCH and not atomic_get(&state.saw_launch):
         atomic_set(&state.saw_launch, True)
     if call.callbackSite == abi.CUPTI_API_ENTER:
         # The barrier comes first, since kinds change while a call is held there.
-        pass_barrier(state, True)
+        if passes:
+            pass_barrier(state, True)
+        if is_about_graph:
+            own_calls.note_entry()
         if role == KERNEL_LAUNCH and atomic_get(&state.is_noting_names):
             stale_names.note_name(call.correlationId, call.symbolName)
         elif role >= GRAPH_LAUNCH:
@@ -98,23 +101,21 @@ cdef void on_driver_call(
             )
             graph_budget.enforce_graph_budget(queue, &state.uses_barrier)
     else:
-        if role == INSTANTIATION or role >= GRAPH_LAUNCH:
+        if is_about_graph:
             follow_graph(queue, role, call)
-        pass_barrier(state, False)
+        if passes:
+            pass_barrier(state, False)
 
 
 cdef void follow_graph(
     QueueState* queue, uint8_t role, const CUpti_CallbackData* call
 ) noexcept nogil:
-    """The markers call the driver, and so can wait for long. `leave_markers` waits for them."""
-    cdef WorkaroundState* state = &states[queue.index]
-    atomic_add(&state.threads_in_markers, 1)
-    if atomic_get(&state.follows_graphs):
-        if role == INSTANTIATION:
-            replay_markers.note_instantiation(call)
-        elif atomic_get(&state.marks_replays):
-            replay_markers.mark_replay(queue, call, role == PER_THREAD_GRAPH_LAUNCH)
-    atomic_add(&state.threads_in_markers, <size_t>-1)
+    cdef bint may_call_driver = own_calls.begin_own_calls()
+    if role == INSTANTIATION:
+        replay_markers.note_instantiation(call, may_call_driver)
+    elif may_call_driver and atomic_get(&states[queue.index].marks_replays):
+        replay_markers.mark_replay(queue, call, role == PER_THREAD_GRAPH_LAUNCH)
+    own_calls.end_own_calls()
 
 
 cdef inline void pass_barrier(WorkaroundState* state, bint entering) noexcept nogil:
@@ -189,7 +190,7 @@ cdef class Workarounds:
 
     def use_subscriber(
         self, size_t handle, bint is_v2, kernel_launches, graph_launches,
-        per_thread_graph_launches, instantiations
+        per_thread_graph_launches, instantiations, barrier_calls
     ):
         """Name the subscriber and the driver's calls, before any callback is enabled."""
         self.state.subscriber = <abi.CUpti_SubscriberHandle>handle
@@ -203,8 +204,9 @@ cdef class Workarounds:
             for call in calls:
                 if 0 <= call < DRIVER_CALLS:
                     self.state.roles[call] = role
+        for call in range(DRIVER_CALLS):
+            self.state.passes_barrier[call] = call in barrier_calls
         replay_markers.prepare_markers()
-        atomic_set(&self.state.follows_graphs, True)
         stale_names.begin_using_names()
         self.has_subscriber = True
 
@@ -266,18 +268,6 @@ cdef class Workarounds:
     def has_marked_replays(self):
         return self.has_subscriber and replay_markers.has_marked()
 
-    def leave_markers(self, double patience):
-        """Stop following graphs, before unsubscribing. False if a thread is stuck at a marker."""
-        cdef int64_t deadline = steady() + <int64_t>(patience * 1e9)
-        atomic_set(&self.state.follows_graphs, False)
-        while atomic_add(&self.state.threads_in_markers, 0):  # Adding orders it after the store.
-            if steady() > deadline:
-                atomic_set(&self.state.follows_graphs, True)
-                return False
-            with nogil:
-                usleep(POLL_US)
-        return True
-
     # Quirk.WALL_CLOCK_STEPS
 
     @staticmethod
@@ -330,7 +320,7 @@ cdef class Workarounds:
     # Quirk.DISABLE_DEADLOCK and Quirk.LAUNCH_DURING_ENABLE
 
     def use_barrier(self):
-        """Have the driver calls that the subscriber callback is told of pass the barrier."""
+        """Have the barrier's calls pass it, if the subscriber callback is told of them."""
         atomic_set(&self.state.uses_barrier, True)
         driver_barrier.barrier_reset()
 

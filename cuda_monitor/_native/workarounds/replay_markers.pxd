@@ -11,7 +11,7 @@ cdef enum Suspicion:
 
 cdef void prepare_markers() noexcept
 cdef bint has_marked() noexcept nogil
-cdef void note_instantiation(const CUpti_CallbackData* call) noexcept nogil
+cdef void note_instantiation(const CUpti_CallbackData* call, bint may_ask) noexcept nogil
 cdef void note_plain_graph(size_t graph) noexcept nogil
 cdef void mark_replay(
     QueueState* queue, const CUpti_CallbackData* call, bint per_thread_stream

@@ -14,7 +14,6 @@ from libc.string cimport memset
 
 from cuda_monitor._native cimport abi
 from cuda_monitor._native.host.call_log cimport log_marked_replay
-from cuda_monitor._native.host.thread_state cimport this_thread
 from cuda_monitor._native.system cimport (
     atomic_get,
     atomic_set,
@@ -23,6 +22,7 @@ from cuda_monitor._native.system cimport (
     pthread_mutex_t,
     pthread_mutex_unlock,
 )
+from cuda_monitor._native.workarounds.own_calls cimport may_go_on
 
 cdef extern from "cuda_monitor/_native/driver.h" nogil:
     """
@@ -106,8 +106,8 @@ cdef bint has_marked() noexcept nogil:
     return atomic_get(&has_put_marker)
 
 
-cdef void note_instantiation(const CUpti_CallbackData* call) noexcept nogil:
-    """Call at the exit of a call that instantiates a graph.
+cdef void note_instantiation(const CUpti_CallbackData* call, bint may_ask) noexcept nogil:
+    """Call at the exit of a call that instantiates a graph. `may_ask` lets it call the driver.
 
     CUPTI records the conditional bodies of such a graph, but only once they have run. So it still
     gets markers, which tell `stop` how long to wait and supply any missing correlation ids.
@@ -117,11 +117,9 @@ cdef void note_instantiation(const CUpti_CallbackData* call) noexcept nogil:
         return
     cdef CUgraphExec handle = (<CUgraphExec**>call.functionParams)[0][0]
     cdef size_t graph = <size_t>handle
-    this_thread().is_in_own_call = True
-    if not get_flags(handle, &flags) and flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH:
+    if may_ask and not get_flags(handle, &flags) and flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH:
         atomic_set(&has_device_graphs, True)
-    cdef bint is_plain = lacks_conditional_nodes((<CUgraph*>call.functionParams)[1])
-    this_thread().is_in_own_call = False
+    cdef bint is_plain = may_ask and lacks_conditional_nodes((<CUgraph*>call.functionParams)[1])
     atomic_set(&fully_recorded_graphs[slot(graph)], graph)
     atomic_set(&plain_graphs[slot(graph)], graph if is_plain else 0)
 
@@ -138,7 +136,9 @@ cdef bint lacks_conditional_nodes(CUgraph graph) noexcept nogil:
     cdef CUgraphNode* nodes = <CUgraphNode*>calloc(count, sizeof(CUgraphNode))
     cdef bint is_plain = nodes != NULL and not get_nodes(graph, nodes, &count)
     while is_plain and i < count:
-        if get_node_type(nodes[i], &node_type) or node_type == CU_GRAPH_NODE_TYPE_CONDITIONAL:
+        if not may_go_on() or get_node_type(nodes[i], &node_type):
+            is_plain = False
+        elif node_type == CU_GRAPH_NODE_TYPE_CONDITIONAL:
             is_plain = False
         elif node_type == CU_GRAPH_NODE_TYPE_GRAPH:
             is_plain = not get_child_graph(nodes[i], &child) and lacks_conditional_nodes(child)
@@ -175,15 +175,13 @@ cdef void mark_replay(
     elif atomic_get(&fully_recorded_graphs[slot(graph)]) == graph:
         suspicion = NO_SUSPICION
     cdef uint32_t graph_id = 0
-    this_thread().is_in_own_call = True
     cdef CUdeviceptr address = marker_address(stream, call.context)
-    if address and not abi.cuptiGetGraphExecId(<abi.CUgraphExec>graph, &graph_id):
+    if address and may_go_on() and not abi.cuptiGetGraphExecId(<abi.CUgraphExec>graph, &graph_id):
         # The first row is there before the marker can be. The second tells when it was queued.
         log_marked_replay(queue, call.correlationId, graph_id, graph, NO_SUSPICION)
         atomic_set(&has_put_marker, True)
         set_bytes(address, 0, 1, stream)
         log_marked_replay(queue, call.correlationId, graph_id, graph, suspicion)
-    this_thread().is_in_own_call = False
 
 
 cdef CUdeviceptr marker_address(CUstream stream, abi.CUcontext context) noexcept nogil:

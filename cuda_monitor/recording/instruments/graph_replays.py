@@ -26,6 +26,7 @@ from cuda_monitor._native.workarounds.entry import (
 )
 from cuda_monitor.cupti import library
 from cuda_monitor.cupti.quirks import Quirk
+from cuda_monitor.recording.batches import spill
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import Instrument
 from cuda_monitor.tables import Rows, schema
@@ -122,7 +123,7 @@ class GraphReplayInstrument(Instrument):
         if self._recent is not None:
             replays = np.concatenate([self._recent[0], replays])
             markers = join("memsets", [self._recent[1], markers])
-        for rows in _gpu_tables(draft):
+        for rows in (chunk for table in _gpu_tables(draft) for chunk in spill.chunks(table)):
             orphans = np.flatnonzero(rows["correlation_id"] == 0)
             for graph_id in np.unique(rows["graph_id"][orphans]).tolist():
                 own = orphans[rows["graph_id"][orphans] == graph_id]
@@ -177,7 +178,10 @@ class GraphReplayInstrument(Instrument):
         lowest, highest = np.full(len(markers), 1 << 32), np.full(len(markers), -1)
         np.minimum.at(lowest, node_replay, number)
         np.maximum.at(highest, node_replay, number)
-        skips_nodes = np.bincount(seen >> 32, minlength=len(markers)) <= highest
+        distinct_nodes = np.bincount(seen >> 32, minlength=len(markers))
+        skips_nodes = distinct_nodes <= highest
+        # A node that comes twice is in the body of a loop, so CUPTI does record this one's bodies.
+        has_bodies = np.bincount(node_replay, minlength=len(markers)) > distinct_nodes
 
         # A gap ends where a node or a marker starts. It begins where all before that had ended.
         start = np.append(nodes["start"], markers["start"])
@@ -196,6 +200,7 @@ class GraphReplayInstrument(Instrument):
         is_explained = np.where(is_first, lowest[replay] > 0, True) & skips_nodes[replay]
         may_launch = replays["suspicion"][replay] == MAY_LAUNCH_GRAPHS
         counts = (start - began > _SHORTEST_GAP_NS) & (is_marker | is_explained)
+        counts &= may_launch | ~has_bodies[replay]
         is_telling = np.where(is_marker, may_launch, is_explained)
         gaps = began, start, replay, is_telling, is_late
         return _Gaps(*(column[counts] for column in gaps))

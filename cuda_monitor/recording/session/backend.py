@@ -15,6 +15,7 @@ from cuda_monitor._native.buffers.queue import BufferQueue
 from cuda_monitor._native.decode.decoder import Decoder
 from cuda_monitor._native.host import call_log, clock
 from cuda_monitor._native.host.callback import SubscriberCallback
+from cuda_monitor._native.workarounds import own_calls
 from cuda_monitor._native.workarounds.entry import Workarounds
 from cuda_monitor.cupti import Subscriber, _calls, _control, _driver, library
 from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
@@ -88,10 +89,10 @@ class Backend(ABC):
         """Whether this selection can join without disturbing the others."""
         return True
 
-    def has_our_clock(self) -> bool:
+    def has_our_clock(self, tolerance_ns: int = _CLOCK_TOLERANCE_NS) -> bool:
         """Whether CUPTI's time is that of scopes and logged calls. Any tool can change it."""
         before, time, after = clock.now_ns(), self._timestamp(), clock.now_ns()
-        return before - _CLOCK_TOLERANCE_NS <= time <= after + _CLOCK_TOLERANCE_NS
+        return before - tolerance_ns <= time <= after + tolerance_ns
 
     def attach(self, member: Member) -> None:
         """From now on, give `member` the records that it selects."""
@@ -194,8 +195,10 @@ class Backend(ABC):
 
     def prepare_to_close(self, patience: float = _MARKER_PATIENCE) -> bool:
         """False if a thread is waiting for the GPU in our callback, and closing would crash it."""
-        if self.workarounds.leave_markers(patience):
-            return True
+        self.mark_replays(False)
+        with own_calls.suspended(patience) as has_all_left:
+            if has_all_left:
+                return True
         _log.debug("UNSUBSCRIBE_CRASH: a thread is still in our callback, so we stay subscribed.")
         return False
 
@@ -240,7 +243,8 @@ class Backend(ABC):
         try:
             if self.is_on:
                 self.flush()
-            yield
+            with own_calls.suspended():
+                yield
         finally:
             self.workarounds.rest_worker(False)
 

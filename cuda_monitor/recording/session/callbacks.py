@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cuda_monitor._native.host.callback import NVTX_START_CALLBACKS, SubscriberCallback
-from cuda_monitor._native.workarounds import quiesce
+from cuda_monitor._native.workarounds import own_calls, quiesce
 from cuda_monitor._native.workarounds.entry import Workarounds
 from cuda_monitor.cupti import Subscriber, _calls, _driver, library
 from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain, ResourceCallback
@@ -45,6 +45,12 @@ class Callbacks:
         self._on: dict[ActivityKind, set[int]] = {kind: set() for kind in _calls.DOMAINS}
         self._logs_essential_calls = self._logs_all_calls = self._logs_nvtx_starts = False
         self._is_pausing = self._guards_graphs = self._marks_replays = self._was_used = False
+        # These calls pass the barrier all the time. Launches pass it during a pause as well.
+        self._barrier_calls: frozenset[int] = frozenset()
+        if Quirk.DISABLE_DEADLOCK in self._quirks:
+            self._barrier_calls = _calls.locking()
+        elif Quirk.FLUSH_RACE in self._quirks:
+            self._barrier_calls = _calls.gpu_work()
         workarounds.use_subscriber(
             subscriber._handle(),
             is_v2,
@@ -52,13 +58,9 @@ class Callbacks:
             _calls.graph_launches(),
             _calls.per_thread_graph_launches(),
             _calls.instantiations(),
+            self._barrier_calls or _calls.gpu_work(),
         )
-        # These calls pass the barrier all the time. Launches pass it during a pause as well.
-        self._barrier_calls: frozenset[int] = frozenset()
-        if Quirk.DISABLE_DEADLOCK in self._quirks:
-            self._barrier_calls = _calls.locking()
-        elif Quirk.FLUSH_RACE in self._quirks:
-            self._barrier_calls = _calls.gpu_work()
+        if Quirk.FLUSH_RACE in self._quirks:
             workarounds.guard_flushes()
         if self._barrier_calls:
             _log.debug("%d driver calls will pass the barrier.", len(self._barrier_calls))
@@ -163,15 +165,27 @@ class Callbacks:
 
     def _update_calls(self) -> None:
         was_noting_names = self._workarounds.is_noting_names
-        for kind, domain in _calls.DOMAINS.items():
-            wanted = self._wanted_calls(kind, was_noting_names)
-            for call in sorted(wanted ^ self._on[kind]):
-                self._switch(domain, call, call in wanted)
-                self._was_used = True
-            self._on[kind] = wanted
+        with own_calls.suspended():
+            for kind in _calls.DOMAINS:
+                self._set_calls(kind, self._wanted_calls(kind, was_noting_names))
         # A module that was unloaded just now turned on callbacks which we may have turned off.
         if self._workarounds.is_noting_names and not was_noting_names:
             self._workarounds.note_names()
+
+    def _set_calls(self, kind: ActivityKind, wanted: set[int]) -> None:
+        domain = _calls.DOMAINS[kind]
+        if Quirk.STUCK_CORRELATION in self._quirks and self._on[kind] - wanted:
+            is_logging = self._logs_essential_calls or self._logs_all_calls
+            if is_logging or self._barrier_calls or self._guards_graphs:
+                _log.debug("STUCK_CORRELATION: some callbacks stay on, as others allow no gap.")
+                wanted |= self._on[kind]
+            else:
+                self._switch(domain, None, False)
+                self._on[kind] = set()
+        for call in sorted(wanted ^ self._on[kind]):
+            self._switch(domain, call, call in wanted)
+            self._was_used = True
+        self._on[kind] = wanted
 
     def _switch(self, domain: CallbackDomain, callback: int | None, on: bool) -> None:
         with ignoring_cupti_errors("an older library lacks the newer callbacks"):

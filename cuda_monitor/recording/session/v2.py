@@ -61,6 +61,9 @@ class V2Backend(Backend):
         return fitting.fit(selection, None)
 
     def set_clock(self) -> None:
+        # Converting to another clock costs accuracy here, so CUPTI's own is kept if it agrees.
+        if self.has_our_clock(tolerance_ns=0):
+            return
         with ignoring_cupti_errors("CUPTI's own clock may agree with ours"):
             self.subscriber.set_timestamp_callback(clock.address())
         if not self.has_our_clock():

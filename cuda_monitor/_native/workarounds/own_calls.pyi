@@ -1,0 +1,3 @@
+from contextlib import AbstractContextManager
+
+def suspended(patience: float = ...) -> AbstractContextManager[bool]: ...
