@@ -126,7 +126,7 @@ def measure(name, fresh, buffers, rounds, bench_decode):
     def decode_with_torch():
         return 1e9 * sum(bench_decode(v.ctypes.data, len(v), layouts, 1) for v in views)
 
-    contenders = [decode, copy, *[decode_with_torch] * bool(bench_decode)]
+    contenders = [decode, copy, decode_with_torch] if bench_decode else [decode, copy]
     times = {contender: [] for contender in contenders}
     for contender in contenders:
         contender()

@@ -92,7 +92,9 @@ def measure(arguments: argparse.Namespace, raw: dict[str, Any], scratch: Path) -
         return
 
     libraries = {"v2": arguments.v2 and os.path.abspath(arguments.v2), "classic": None}
-    records = ["v2"] * bool(arguments.v2) + ["classic"] * (not arguments.no_classic)
+    records = ["v2"] if arguments.v2 else []
+    if not arguments.no_classic:
+        records.append("classic")
     workloads = [name for name in plan.SCHEDULES if name in arguments.parts]
     configurations = plan.configurations(tracers, records)
     for _ in range(arguments.repeats):

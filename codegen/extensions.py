@@ -106,7 +106,8 @@ class BuildExtensions(build_ext):  # type: ignore[misc]
             DistutilsInfo(source.read_text()).apply(extension)
             is_cpp = extension.language == "c++"
             output = str(source.with_suffix(".cpp" if is_cpp else ".c"))
-            arguments = [*cython_flags(self.options), *["--cplus"] * is_cpp, "-I.", str(source)]
+            language = ["--cplus"] if is_cpp else []
+            arguments = [*cython_flags(self.options), *language, "-I.", str(source)]
             arguments += ["-o", output]
         # In a process of its own, because Cython's compiler is not thread-safe.
         if subprocess.call([sys.executable, "-m", "cython", *arguments]):

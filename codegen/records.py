@@ -46,8 +46,8 @@ _BIT_MASKS = {"CUpti_ActivityFlag", "CUpti_EnvironmentClocksThrottleReason"}
 
 
 @dataclass(frozen=True)
-class Column:
-    """A column, and how the decoder fills it. `recording.layouts` explains the last four."""
+class GeneratedColumn:
+    """A column, and how the decoder fills it. `_native/decode/plan.pxd` explains the last four."""
 
     name: str
     format: str
@@ -67,7 +67,7 @@ class Family:
     table: str
     kinds: tuple[str, ...]
     fields: dict[str, int]
-    columns: tuple[Column, ...]
+    columns: tuple[GeneratedColumn, ...]
     classic: dict[str, list[tuple[int, str, int]]]
     """For each classic struct: a field's id, its member, and which half of a byte (0: all)."""
 
@@ -84,9 +84,9 @@ def families(model: Model) -> list[Family]:
     return found
 
 
-def tables(found: list[Family]) -> dict[str, dict[str, Column]]:
+def tables(found: list[Family]) -> dict[str, dict[str, GeneratedColumn]]:
     """Each table's columns: those of all its families."""
-    result: dict[str, dict[str, Column]] = {}
+    result: dict[str, dict[str, GeneratedColumn]] = {}
     for family in found:
         for column in family.columns:
             result.setdefault(family.table, {}).setdefault(column.name, column)
@@ -139,44 +139,50 @@ def _member(field: str, declared: Declaration, members: dict[str, Declaration]) 
     return None
 
 
-def _columns(model: Model, field: str, declared: Declaration) -> Iterator[Column]:
+def _columns(model: Model, field: str, declared: Declaration) -> Iterator[GeneratedColumn]:
     name = field.lower()
     if declared.pointers:
         yield from _pointer_columns(model, field, declared)
     elif field in _TIMES:
-        yield Column(name, "<i8", "time", field)
+        yield GeneratedColumn(name, "<i8", "time", field)
     elif scalar := model.scalar_format(declared.type):
         enum = _ENUM_FIELDS.get(field, declared.type)
         meaning = enum if enum in model.enums and enum not in _BIT_MASKS else ""
         shape = f"({declared.length},)" if declared.length else ""
-        yield Column(name, shape + scalar, meaning, field, "signed" if "i" in scalar else "copy")
+        yield GeneratedColumn(
+            name, shape + scalar, meaning, field, "signed" if "i" in scalar else "copy"
+        )
     else:
         size = model.size(declared)
         opaque = {4: "<u4", 8: "<u8"}.get(size, f"({size},)u1")
-        yield Column(name, opaque, "", field)
+        yield GeneratedColumn(name, opaque, "", field)
     if field == "CBID":
-        yield Column("name_id", "<u4", "string", field, "call_name")
+        yield GeneratedColumn("name_id", "<u4", "string", field, "call_name")
     if field == "ENVIRONMENT_KIND_DATA":
         yield from _environment_columns(model, field, declared)
 
 
-def _pointer_columns(model: Model, field: str, declared: Declaration) -> Iterator[Column]:
+def _pointer_columns(model: Model, field: str, declared: Declaration) -> Iterator[GeneratedColumn]:
     """What a pointer leads to. A pointer that is not understood gets no column."""
     name = field.lower()
     if declared.type == "char":
-        yield Column(f"{name}_id", "<u4", "string", field, "string")
+        yield GeneratedColumn(f"{name}_id", "<u4", "string", field, "string")
     elif field == "ACCESS_POLICY_WINDOW":
-        yield Column(name, "<u8", "", field, "window_bytes")
+        yield GeneratedColumn(name, "<u8", "", field, "window_bytes")
     elif field == "OVERHEAD_DATA":
         words = len(model.aggregates["CUpti_ActivityOverheadCommandBufferFullData"].members)
         full = model.short_names("CUpti_ActivityOverheadKind")["COMMAND_BUFFER_FULL"]
-        yield Column(name, f"({words},)<u4", "", field, "pointee", 0, "OVERHEAD_KIND", full)
+        yield GeneratedColumn(
+            name, f"({words},)<u4", "", field, "pointee", 0, "OVERHEAD_KIND", full
+        )
     elif field.startswith("PORT_DEV"):
         ports = dict(model.members("CUpti_ActivityNvLink4"))[declared.name].length
-        yield Column(name, f"({ports},)<u4", "", field, "words", 0, "PHYSICAL_NVLINK_COUNT")
+        yield GeneratedColumn(
+            name, f"({ports},)<u4", "", field, "words", 0, "PHYSICAL_NVLINK_COUNT"
+        )
 
 
-def _environment_columns(model: Model, field: str, union: Declaration) -> Iterator[Column]:
+def _environment_columns(model: Model, field: str, union: Declaration) -> Iterator[GeneratedColumn]:
     """A column for each reading in the union, filled only in rows of its own kind."""
     kinds = model.short_names("CUpti_ActivityEnvironmentKind")
     for variant in model.aggregates[union.type].members:

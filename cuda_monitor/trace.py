@@ -34,6 +34,9 @@ class Trace:
 
     Each kind of record is a `numpy.recarray` in start order. Times are int64 nanoseconds since the
     Unix epoch, and a column that ends in `_id` and stands for text is read with `names`.
+
+        kernels = cm.load("trace").kernels
+        durations = kernels.end - kernels.start
     """
 
     def __init__(self, tables: Tables, *, is_part: bool = False) -> None:

@@ -1,6 +1,7 @@
 """The package as a whole: its layout, and importing it from a clone that was never compiled."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,10 +34,25 @@ def test_the_installed_copy_is_used(clone):
     assert done.stdout.strip() == str(BUILT / "analysis" / "summary.py"), done.stderr
 
 
-@pytest.mark.parametrize("part", ["cli", "formats"])
-def test_no_folder_has_more_than_14_modules(part):
-    sources = [path for path in (BUILT / part).rglob("*") if path.suffix in (".py", ".pyx")]
-    assert max(Counter(path.parent for path in sources).values()) <= 14
+def sources():
+    return [path for path in BUILT.rglob("*") if path.suffix in (".py", ".pyx", ".pxd")]
+
+
+def test_no_folder_but_analysis_has_more_than_14_modules():
+    modules = {path.with_suffix("") for path in sources() if path.stem != "__init__"}
+    sizes = Counter(module.parent.relative_to(BUILT).as_posix() for module in modules)
+    assert {folder for folder, size in sizes.items() if size > 14} == {"analysis"}
+
+
+def test_no_class_name_has_two_meanings():
+    definition = re.compile(r"^(?:cdef )?(?:class|struct|enum) _?(\w+)", re.MULTILINE)
+    classes = {
+        (name, path.with_suffix(""))
+        for path in sources()
+        for name in definition.findall(path.read_text())
+    }
+    assert len(classes) > 100
+    assert [name for name, count in Counter(name for name, _ in classes).items() if count > 1] == []
 
 
 def test_without_one_the_error_says_how_to_build(clone):

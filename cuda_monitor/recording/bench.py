@@ -81,6 +81,9 @@ def bench(
 
     The first `warmup` calls are not measured. Then come `repeat` calls: by default, as many as fit
     in a quarter of a second, from 5 to 1,000. `cold_l2` evicts the L2 cache before each.
+
+        timing = cm.bench(lambda: a @ b, cold_l2=True)
+        print(timing.median_ns, timing.kernels)
     """
     _checks.function("fn", fn, example="lambda: a @ b")
     _checks.whole_number("warmup", warmup, least=0)
@@ -89,12 +92,12 @@ def bench(
     # Warming up under the monitor also keeps CUPTI's first-launch work out of the measurement.
     with Monitor("gpu") as monitor:
         for _ in range(warmup):
-            _finish(fn())
+            _call_and_finish(fn)
         with _Separator(cold_l2) as separator:
             calls = 0
             for _ in _turns(repeat):
                 separator.mark()
-                _finish(fn())
+                _call_and_finish(fn)
                 calls += 1
     times, kernels = split(monitor.trace._tables, separator.size, calls)
     return Timing(times, kernels.view(Table))
@@ -106,6 +109,12 @@ def _turns(repeat: int | None) -> Iterator[int]:
         if repeat is None and turn >= _FEWEST_CALLS and time.monotonic() > deadline:
             return
         yield turn
+
+
+def _call_and_finish(fn: Callable[[], object]) -> None:
+    result = fn()
+    _checks.finished("fn", result)
+    _finish(result)
 
 
 def _finish(result: object) -> None:

@@ -16,7 +16,7 @@ from cuda_monitor._support import unknown_name
 from cuda_monitor.tables import _catalog
 
 
-class Column(NamedTuple):
+class ColumnType(NamedTuple):
     """A column's numpy format and meaning: `"time"`, `"string"`, an enum's name, or `""`."""
 
     format: str
@@ -36,26 +36,26 @@ SOURCE_SCOPE, SOURCE_NVTX, SOURCE_TASK, SOURCE_NVTX_START_END = range(4)
 An NVTX start/end range can end on any thread and in any order, so nothing is inside it.
 """
 
-_TIME = Column("<i8", "time")
-_STRING = Column("<u4", "string")
-_HOST_SPAN = {"start": _TIME, "end": _TIME, "thread_id": Column("<u8")}
+_TIME = ColumnType("<i8", "time")
+_STRING = ColumnType("<u4", "string")
+_HOST_SPAN = {"start": _TIME, "end": _TIME, "thread_id": ColumnType("<u8")}
 _OWN_TABLES = {
     "ranges": {
         **_HOST_SPAN,
-        "id": Column("<u8"),
+        "id": ColumnType("<u8"),
         "name_id": _STRING,
         "metadata_id": _STRING,
         "domain_id": _STRING,
-        "source": Column("u1", "RangeSource"),
+        "source": ColumnType("u1", "RangeSource"),
     },
-    "task_runs": {**_HOST_SPAN, "range_id": Column("<u8"), "name_id": _STRING},
+    "task_runs": {**_HOST_SPAN, "range_id": ColumnType("<u8"), "name_id": _STRING},
     "counters": {
         "start": _TIME,
         "end": _TIME,
-        "device_id": Column("<u4"),
-        "sm_activity": Column("<f4"),
-        "tensor_activity": Column("<f4"),
-        "dram_throughput": Column("<f4"),
+        "device_id": ColumnType("<u4"),
+        "sm_activity": ColumnType("<f4"),
+        "tensor_activity": ColumnType("<f4"),
+        "dram_throughput": ColumnType("<f4"),
     },
 }
 _SOURCES = ("scope", "nvtx", "task", "nvtx_start_end")
@@ -84,12 +84,12 @@ def canonical(name: str) -> str:
 
 
 @cache
-def columns(table: str) -> Mapping[str, Column]:
+def columns(table: str) -> Mapping[str, ColumnType]:
     """Every column that `table` can have. Empty for a table that this version does not know."""
     table = table.removeprefix(INCOMPLETE)
     if table in _OWN_TABLES:
         return _OWN_TABLES[table]
-    return {name: Column(*spec) for name, spec in _catalog.TABLES.get(table, {}).items()}
+    return {name: ColumnType(*spec) for name, spec in _catalog.TABLES.get(table, {}).items()}
 
 
 def usual_columns(table: str) -> tuple[str, ...]:

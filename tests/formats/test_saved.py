@@ -111,8 +111,11 @@ def test_a_trace_saved_in_format_1_opens():
 
 def test_tables_and_columns_of_a_newer_build_open_whole(tmp_path, monkeypatch):
     added = {
-        "kernels": {"origin_id": schema.Column("<u4", "string"), "shape": schema.Column("(3,)<u2")},
-        "quantum": {"start": schema.Column("<i8"), "spin": schema.Column("u1", "Spin")},
+        "kernels": {
+            "origin_id": schema.ColumnType("<u4", "string"),
+            "shape": schema.ColumnType("(3,)<u2"),
+        },
+        "quantum": {"start": schema.ColumnType("<i8"), "spin": schema.ColumnType("u1", "Spin")},
     }
     columns = schema.columns
     with monkeypatch.context() as newer:

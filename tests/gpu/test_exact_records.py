@@ -36,7 +36,7 @@ def test_kernels_copies_and_memsets(attach, libcupti):
     assert copies(trace) == [("htod", 1001), ("dtod", 1 << 20), ("dtoh", 77)]
     assert labels(trace, "memcpys", "src_kind") == ["pinned", "device", "device"]
     assert labels(trace, "memcpys", "dst_kind") == ["device", "device", "pageable"]
-    assert trace.memsets.bytes.tolist() == [8] * (attach == "before_cuda") + [4099]
+    assert trace.memsets.bytes.tolist() == ([8, 4099] if attach == "before_cuda" else [4099])
     assert gpu.count() == 1003
 
     assert began - CLOCK_SLACK_NS < kernels.start[0] < kernels.end[-1] < ended + CLOCK_SLACK_NS

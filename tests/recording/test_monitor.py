@@ -19,7 +19,9 @@ from tests.standin.isolation import isolated
 
 @isolated(V2, CLASSIC)
 def test_peer_copies_are_enabled_only_where_they_do_not_come_with_other_copies(gpu):
-    expected = {ActivityKind.MEMCPY, *[ActivityKind.MEMCPY2] * (gpu.records == "v2")}
+    expected = {ActivityKind.MEMCPY}
+    if gpu.records == "v2":
+        expected.add(ActivityKind.MEMCPY2)
     for kinds in "memcpys", "memcpy2":
         with cm.Monitor(kinds):
             assert gpu.enabled_kinds == expected

@@ -123,7 +123,7 @@ cdef class BufferQueue:
         cdef QueueState* queue = queue_claim()
         cdef int error
         if queue == NULL:
-            raise UnavailableError(f"At most {<int>QUEUES} subscribers can collect buffers at once.")
+            raise UnavailableError(f"At most {<int>QUEUES} subscribers can get buffers at once.")
         pthread_mutex_lock(&queue.lock)
         queue.pool.buffer_size = buffer_size_for(raw_memory)
         queue.pool.allocated = 0

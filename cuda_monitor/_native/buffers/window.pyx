@@ -22,7 +22,7 @@ cdef void window_end(Window* window, uint64_t serial, const PoolBuffer* filling)
         return
     window.last, window.tail = serial, edge_in(filling)
     if window.head.serial == window.tail.serial and window.head.offset == window.tail.offset:
-        window.head = edge_in(NULL)  # Nothing was added, so there is no need to wait for the buffer.
+        window.head = edge_in(NULL)  # Nothing was added, so the buffer need not be waited for.
 
 
 cdef bint window_covers(const Window* window, const PoolBuffer* buffer) noexcept nogil:

@@ -291,7 +291,9 @@ cdef class Decoder:
             plan.step_count == 0 or (plan.step_count == 1 and plan.steps[0].read == STRING)
         )
         while True:
-            if plan.filter_source < 0 or is_wanted_call(wanted, load32(record + plan.filter_source)):
+            if plan.filter_source < 0 or is_wanted_call(
+                wanted, load32(record + plan.filter_source)
+            ):
                 self.decode_record(plan, wanted, record)
             record += plan.stride
             if is_plain and record <= last and load32(record) == kind:

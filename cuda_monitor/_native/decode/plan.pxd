@@ -68,6 +68,7 @@ cdef struct FieldLayout:
 
 
 cdef void plan_compile(
-    Plan* plan, const KindLayout* layout, WantedColumn* columns, size_t count, size_t row_size, int filter
+    Plan* plan, const KindLayout* layout, WantedColumn* columns, size_t count, size_t row_size,
+    int filter
 ) noexcept nogil
 cdef void plan_clear(Plan* plan) noexcept nogil

@@ -27,7 +27,8 @@ cdef void plan_clear(Plan* plan) noexcept nogil:
 
 
 cdef void plan_compile(
-    Plan* plan, const KindLayout* layout, WantedColumn* columns, size_t count, size_t row_size, int filter
+    Plan* plan, const KindLayout* layout, WantedColumn* columns, size_t count, size_t row_size,
+    int filter
 ) noexcept nogil:
     """Fill an empty plan. It is not `readable` if the layout makes no sense for the columns."""
     cdef int* sources = <int*>malloc(row_size * sizeof(int))
@@ -38,7 +39,9 @@ cdef void plan_compile(
     if sources and plan.moves and plan.steps and is_sound(layout):
         memset(sources, -1, row_size * sizeof(int))
         plan.readable = True
-        plan.filter_source = <int>filter_field.offset if filter_field and filter_field.size >= 4 else -1
+        plan.filter_source = -1
+        if filter_field and filter_field.size >= 4:
+            plan.filter_source = <int>filter_field.offset
         for i in range(count):
             plan.readable &= add_column(plan, layout, &columns[i], sources)
         add_moves(plan, sources, row_size)

@@ -23,7 +23,7 @@ cdef void note_entry() noexcept nogil:
 
 
 cdef bint begin_own_calls() noexcept nogil:
-    """Call at its exit. Says whether the driver may be called. `end_own_calls` follows either way."""
+    """Call at its exit, and `end_own_calls` after it. Says whether the driver may be called."""
     atomic_add(&threads_inside, 1)
     this_thread().is_in_own_call = True
     return may_go_on()

@@ -117,8 +117,9 @@ cdef void note_instantiation(const CUpti_CallbackData* call, bint may_ask) noexc
         return
     cdef CUgraphExec handle = (<CUgraphExec**>call.functionParams)[0][0]
     cdef size_t graph = <size_t>handle
-    if may_ask and not get_flags(handle, &flags) and flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH:
-        atomic_set(&has_device_graphs, True)
+    if may_ask and not get_flags(handle, &flags):
+        if flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH:
+            atomic_set(&has_device_graphs, True)
     cdef bint is_plain = may_ask and lacks_conditional_nodes((<CUgraph*>call.functionParams)[1])
     atomic_set(&fully_recorded_graphs[slot(graph)], graph)
     atomic_set(&plain_graphs[slot(graph)], graph if is_plain else 0)

@@ -59,7 +59,7 @@ class _Gaps(NamedTuple):
 
 
 @dataclass
-class _Evidence:
+class _GapCounts:
     """How many of a graph's replays were looked at, and how many had each kind of gap."""
 
     judged: int = 0
@@ -81,7 +81,7 @@ class GraphReplayInstrument(Instrument):
     """The replays and markers of the batch before."""
     _latest_end: int = 0
     """When the last GPU work in earlier batches ended."""
-    _evidence: dict[int, _Evidence] = field(default_factory=dict)
+    _evidence: dict[int, _GapCounts] = field(default_factory=dict)
 
     def take(self, draft: Draft) -> None:
         if not self.member.decoder.selection.has_usual_gpu_work:
@@ -138,7 +138,7 @@ class GraphReplayInstrument(Instrument):
         graph_id = int(replays["graph_id"][0])
         if len(self._evidence) > _MOST_KEPT:
             self._evidence.clear()
-        evidence = self._evidence.setdefault(graph_id, _Evidence())
+        evidence = self._evidence.setdefault(graph_id, _GapCounts())
         if not evidence.shows_hidden_work:
             gaps = self._gaps(draft, replays[:_REPLAYS_TO_JUDGE], markers[:_REPLAYS_TO_JUDGE])
             evidence.judged += min(len(replays), _REPLAYS_TO_JUDGE)
@@ -146,7 +146,7 @@ class GraphReplayInstrument(Instrument):
             evidence.with_telling_gaps += len(set(gaps.replay[gaps.is_telling].tolist()))
         if not evidence.shows_hidden_work:
             if evidence.judged >= _REPLAYS_TO_JUDGE:
-                self._evidence[graph_id] = _Evidence()  # It may yet begin to launch others.
+                self._evidence[graph_id] = _GapCounts()  # It may yet begin to launch others.
                 if replays["suspicion"][-1] == UNKNOWN_GRAPH:
                     note_plain_graph(int(replays["graph"][-1]))
             return

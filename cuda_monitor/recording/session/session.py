@@ -6,13 +6,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cuda_monitor._errors import CuptiBusyError, CuptiError, Error, UnavailableError, UsageError
 from cuda_monitor._native.host import clock, kineto
 from cuda_monitor._support import warn
-from cuda_monitor.cupti import _control, _driver, _subscriber, library
+from cuda_monitor.cupti import _control, _subscriber, library
 from cuda_monitor.cupti._enums import ActivityKind, Result
 from cuda_monitor.cupti._values import ignoring_cupti_errors
 from cuda_monitor.cupti.quirks import Quirk
@@ -25,6 +25,7 @@ from cuda_monitor.recording.session.backend import Backend
 from cuda_monitor.recording.session.classic import ClassicBackend
 from cuda_monitor.recording.session.member import Member
 from cuda_monitor.recording.session.v2 import NeedsClassicRecordsError, V2Backend
+from cuda_monitor.recording.session.window_ending import WindowEnding
 from cuda_monitor.tables import Health
 
 _FLUSH_PERIOD = 0.1
@@ -32,8 +33,6 @@ _LONGEST_FLUSH_PERIOD = 2.0
 _HANDOVER_TIMEOUT = 30.0
 _HANDOVER_PATIENCE = 5.0
 _RESUME_RETRY_PERIOD = 5.0
-_ERROR_CHECK_PERIOD = 0.25
-_UNHURRIED_WAIT = 1.0
 _OLD_GRAPH = (
     "a graph instantiated before the monitor started was replayed, which ended graph-level"
     " tracing: later replays have a row for each node instead"
@@ -100,7 +99,7 @@ class Session:
             return
         finished = False
         try:
-            finished = self._end_window(member, deadline, context, may_hasten=not detach)
+            finished = WindowEnding(self, member, deadline, context).run(may_hasten=not detach)
         finally:
             with self.lock:
                 self._members.remove(member)
@@ -288,7 +287,7 @@ class Session:
     def _pause(self, tool: str) -> None:
         for member in self._members:
             if member.backend is not None:
-                self._end_window(member, Deadline(_HANDOVER_TIMEOUT))
+                WindowEnding(self, member, Deadline(_HANDOVER_TIMEOUT)).run()
                 self._release(member)
                 self._begin_gap(member, tool)
         for backend in list(self._backends):
@@ -321,68 +320,6 @@ class Session:
                     member.earlier_gaps_ns += clock.now_ns() - member.gap_began
 
     # Stopping
-
-    def _end_window(
-        self, member: Member, deadline: Deadline, context: int = 0, *, may_hasten: bool = True
-    ) -> bool:
-        """End a member's window, and flush until its buffers are back. False if some never come.
-
-        CUPTI holds a buffer until its work has finished, on whatever device or context, so this
-        needs no CUDA synchronisation: that could hang, create a context or break a capture.
-        """
-        with self.flushed(member) as backend:
-            if backend is None:
-                return True
-            decoder, first_later = member.decoder.native, backend.queue.next_serial()
-        queue, began = backend.queue, time.monotonic()
-
-        def has_caught_up() -> bool:
-            return all(serial >= first_later for serial in queue.held(decoder))
-
-        def is_whole() -> bool:
-            if queue.held(decoder) and may_hasten and time.monotonic() - began > _UNHURRIED_WAIT:
-                backend.hasten(member)
-            return not queue.held(decoder)
-
-        # The records of a conditional node's body are made only once it has run, so the window
-        # has to stay open until the marker behind its replay is back.
-        in_time = not backend.workarounds.has_marked_replays or self._flush_until(
-            has_caught_up, member, backend, deadline, context
-        )
-        with self.lock:
-            if member.backend is not backend:
-                return True
-            _log.debug("Ending a window, and waiting for its work.")
-            backend.end_window(member)
-        return in_time and self._flush_until(is_whole, member, backend, deadline, context)
-
-    def _flush_until(
-        self,
-        is_done: Callable[[], bool],
-        member: Member,
-        backend: Backend,
-        deadline: Deadline,
-        context: int,
-    ) -> bool:
-        began = checked = time.monotonic()
-        while True:
-            with self.flushed(member) as current:
-                if current is not backend or is_done():
-                    return True
-            now = time.monotonic()
-            problem = None
-            if deadline.has_passed:
-                problem = deadline.reason
-            elif now - checked >= _ERROR_CHECK_PERIOD:
-                checked = now
-                if error := _driver.fatal_error(context):
-                    problem = f"the program's CUDA context failed with {error}"
-            if problem:
-                with self.lock:
-                    member.note(problem)
-                return False
-            # Each flush strands a buffer, so ease off. This adds an eighth to the wait at most.
-            time.sleep(min(max((now - began) / 8, 0.0002), 0.05))
 
     def _release(self, member: Member) -> None:
         backend, member.backend = member.backend, None
