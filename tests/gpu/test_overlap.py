@@ -81,6 +81,7 @@ def test_inner_monitors_lose_nothing_for_the_outer_while_threads_launch(inner_ki
                 before_stop = list(calls)
             found = counts(inner.trace)
             assert inner.trace.health.dropped == inner.trace.health.unknown == 0
+            assert len(inner.trace.memsets) == 0
             for i, name in enumerate(steps):
                 least, most = before_stop[i] - after_start[i] - 1, calls[i] - before_start[i] + 1
                 assert least <= found.get(name, 0) <= most, name
@@ -128,12 +129,13 @@ def test_a_thread_that_is_in_the_driver_while_monitors_change_keeps_its_scopes(w
                 gpu.launch(name)
 
     def check(outer, inner, change):
+        print(f"{change} {inner} within {outer}", flush=True)
         with ThreadPoolExecutor(1) as worker, monitor_warnings():
             with cm.Monitor(outer) if outer else nullcontext():
                 monitor = cm.Monitor(inner)
                 if change == "stop":
                     monitor.start()
-                with gpu.blocked():
+                with gpu.blocked(limit=1):  # Attaching CUPTI waits for a synchronisation.
                     waiting = worker.submit(wait_in_the_driver)
                     time.sleep(0.03)
                     monitor.stop(0) if change == "stop" else monitor.start()

@@ -29,6 +29,7 @@ from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import Instrument
+from cuda_monitor.recording.selection import NODE_TABLES
 from cuda_monitor.tables import Rows, schema
 from cuda_monitor.tables.container import in_time_order, join, take
 
@@ -99,6 +100,8 @@ class GraphReplayInstrument(Instrument):
                     (replays["graph_id"] == graph_id) & (replays["suspicion"] != 0)
                 )
                 self._cover(draft, take(replays, own), take(markers, own))
+        if draft.is_last:
+            _remove_late_markers(draft)
         for rows in _gpu_tables(draft):
             self._latest_end = int(rows["end"][-64:].max(initial=self._latest_end))
 
@@ -221,6 +224,19 @@ def _remove_markers(draft: Draft, table: str, replays: Rows) -> tuple[NDArray[np
     order = np.argsort(found)
     draft.arrays[table] = np.delete(memsets, candidates[found])
     return ended[order], take(memsets, candidates[found[order]])
+
+
+def _remove_late_markers(draft: Draft) -> None:
+    """A thread's buffer can take markers after the call log has ended. Their ids give them away."""
+    for table in ("memsets", schema.INCOMPLETE + "memsets"):
+        memsets = draft.arrays.get(table)
+        if memsets is None or not (memsets["bytes"][-_MOST_KEPT:] == 1).any():
+            continue
+        names = [*NODE_TABLES, *(schema.INCOMPLETE + name for name in NODE_TABLES)]
+        latest = [draft.arrays[name][-_MOST_KEPT:] for name in names if name in draft.arrays]
+        replays = np.concatenate([rows["correlation_id"][rows["graph_id"] != 0] for rows in latest])
+        is_marker = (memsets["graph_id"] == 0) & np.isin(memsets["correlation_id"], replays)
+        draft.arrays[table] = memsets[~is_marker] if is_marker.any() else memsets
 
 
 def _work_between(draft: Draft, since: int, until: int, device_id: int) -> Rows:
