@@ -1,7 +1,7 @@
 """The one table of CUPTI's faults and gaps: which versions have each, and what we do about it.
 
 Code asks `Quirk.X in library.load().quirks`, and never compares versions. `cuda-monitor doctor`
-prints the rows that apply, and `python -m codegen.reference` writes them into the manual.
+prints the rows that apply, and `python -m codegen.reference` writes docs/faults.md from them.
 """
 
 from __future__ import annotations
@@ -44,6 +44,12 @@ class Quirk(QuirkFacts, Enum):
         "Turning tracing off waits for the GPU, and deadlocks with another thread's graph launch"
         " or module load.",
         "`stop()` holds other threads until the GPU is idle, or else leaves tracing on.",
+    )
+    FORCED_FLUSH_CRASH = (
+        OLDEST,
+        28,
+        "A forced flush while tracing is on can crash a thread that is in a driver call.",
+        "Hang reports, and a `stop()` that has to leave tracing on, read the held buffers instead.",
     )
     GRAPH_BUFFER_REUSE = (
         27,
@@ -138,6 +144,26 @@ class Quirk(QuirkFacts, Enum):
         " conditional node that was instantiated before CUPTI was attached.",
         "A marker tells when such a replay ended. The time that no record covers becomes"
         " `graph_trace` rows, and `health` says so.",
+    )
+    WHOLE_GRAPH_STALL = (
+        26,
+        28,
+        "On a GPU that processes share, about one whole-graph record in 10,000 gets no times, and"
+        " holds back all later ones.",
+        'They come when `stop()` times out. Use CUPTI 13, or another preset than `"graph"`.',
+    )
+    UNLOAD_DURING_SWITCH = (
+        130000,
+        130499,
+        "Unloading a module while another thread launches graphs can corrupt memory as tracing"
+        " starts or stops. It took hundreds of starts, in a plain C client too.",
+        "There is none. Use one long recording.",
+    )
+    FIRST_PEER_COPY = (
+        130000,
+        130499,
+        "The first `cuMemcpyPeerAsync` between two contexts on one device gets no record.",
+        "There is none. Make one such copy after the first `start()`.",
     )
     LAUNCH_DURING_ENABLE = (
         OLDEST,

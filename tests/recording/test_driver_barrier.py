@@ -91,6 +91,23 @@ def test_tracing_stays_on_if_a_call_takes_too_long(gpu):
 
 
 @isolated(CUPTI_12)
+def test_a_stop_that_times_out_has_its_rows_without_a_forced_flush(gpu):
+    monitor, forced_flushes = cm.Monitor().start(), note_flushes()
+    with cm.scope("step"):
+        gpu.launch("mine", count=3)
+        gpu.hang("endless")
+        gpu.launch("mine")
+    with pytest.warns(cm.MonitorWarning, match="1 incomplete"):
+        trace = monitor.stop(timeout=0.05)
+    assert ActivityKind.CONCURRENT_KERNEL in gpu.enabled_kinds
+    assert set(forced_flushes) == {False}
+    assert trace.scopes(trace.kernels).tolist() == 4 * ["step"]
+    assert trace.names(trace["incomplete_kernels"]).tolist() == ["endless"]
+    gpu.release()
+    assert_next_monitor_is_exact_and_turns_all_off(gpu)
+
+
+@isolated(CUPTI_12)
 def test_no_flush_is_forced_for_later_work_while_tracing_stays_on(gpu):
     monitor = cm.Monitor().start()
     gpu.launch("mine")

@@ -2,11 +2,13 @@
 
 import ctypes
 import threading
+from unittest import mock
 
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import ActivityKind
+from cuda_monitor.recording.instruments.graph_replays import GraphReplayInstrument
 from cuda_monitor.recording.session import session
 from cuda_monitor.tables import schema
 from tests.recording.support import counts, flush_only_on_request, wait_until
@@ -128,6 +130,21 @@ def test_a_replay_gets_no_marker_if_a_callback_was_turned_off_during_its_launch(
         assert gpu.cupti.standin_nested_memsets() == 0
         gpu.graph(handle=old)
         assert gpu.cupti.standin_nested_memsets() == 1
+
+
+@isolated(V2)
+def test_a_marker_whose_log_rows_came_too_late_is_taken_out(gpu):
+    old, take = gpu.instantiate(), GraphReplayInstrument.take
+
+    def take_without_the_log(instrument, draft):
+        draft.logged["marked_replays"] = draft.logged["marked_replays"][:0]
+        take(instrument, draft)
+
+    mock.patch.object(GraphReplayInstrument, "take", take_without_the_log).start()
+    with cm.Monitor() as monitor:
+        gpu.graph(handle=old, count=2)
+        gpu.memset(1)
+    assert (gpu.cupti.standin_nested_memsets(), len(monitor.trace.memsets)) == (2, 1)
 
 
 @isolated()

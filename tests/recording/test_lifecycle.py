@@ -60,7 +60,7 @@ def test_a_sticky_cuda_error_ends_the_wait(gpu):
         assert counts(monitor.stop(timeout=None)) == {"tiny": 1}
 
 
-@isolated()
+@isolated(V2)
 def test_when_cupti_fails_at_the_end_the_rest_is_kept_and_the_loss_reported(gpu):
     flush_only_on_request()
     monitor = cm.Monitor("gpu").start()

@@ -80,13 +80,13 @@ def test_a_monitor_with_no_work_of_its_own_does_not_wait(gpu):
 
 
 @isolated(CLASSIC)
-def test_rows_held_back_by_earlier_work_are_counted_after_a_time_out(gpu):
+def test_rows_held_back_by_earlier_work_are_there_after_a_time_out(gpu):
     with cm.Monitor():
         gpu.hang()
         inner = cm.Monitor().start()
         gpu.launch()
         with pytest.warns(cm.MonitorWarning, match="had not finished"):
-            assert inner.stop(timeout=0).health.incomplete == 1
+            assert names(inner.stop(timeout=0)) == ["tiny"]
         gpu.release()
 
 

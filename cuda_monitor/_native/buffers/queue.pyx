@@ -27,14 +27,17 @@ from cuda_monitor._native.system cimport (
     pthread_mutex_lock,
     pthread_mutex_unlock,
     start_thread,
+    steady,
     store32,
 )
 from cuda_monitor._native.buffers.window cimport (
+    ByteRange,
     edge_in,
     stride_of,
     window_covers,
     window_end,
     window_open,
+    window_span,
 )
 from cuda_monitor._native.decode.plan cimport KIND_BITS
 
@@ -85,13 +88,13 @@ cdef struct Copies:
 
 
 cdef bint copy_records(
-    const PoolBuffer* buffer, const uint32_t* layout, size_t words, Copies* copies
+    const PoolBuffer* buffer, ByteRange span, const uint32_t* layout, size_t words, Copies* copies
 ) noexcept nogil:
     """False once there is no room for more."""
-    cdef size_t at = 0, stride = 0
+    cdef size_t at = span.begin, stride = 0
     cdef uint32_t kind, previous = 0
     cdef uint8_t* target
-    while at + 4 <= buffer.filled:
+    while at + 4 <= span.end:
         copy_racing(<uint8_t*>&kind, buffer.data + at, 4)
         if kind != previous:
             stride, previous = stride_of(kind, layout, words), kind
@@ -261,6 +264,13 @@ cdef class BufferQueue:
         pthread_mutex_unlock(&queue.lock)
         return serial
 
+    def pool_bytes(self):
+        """The size of all its buffers together."""
+        cdef QueueState* queue = self.locked()
+        cdef size_t allocated = queue.pool.allocated
+        pthread_mutex_unlock(&queue.lock)
+        return allocated
+
     def returned_count(self):
         """How many buffers CUPTI has given back so far."""
         cdef uint64_t count = self.locked().returned
@@ -288,14 +298,17 @@ cdef class BufferQueue:
         finally:
             free(serials)
 
-    def copy_held(self, size_t most_bytes):
+    def copy_held(self, size_t most_bytes, Decoder decoder=None):
         """Copies of the oldest records that CUPTI holds: (finished, unfinished, their layout).
 
         CUPTI writes the times of finished work at a flush, even if it keeps the buffer. The layout
-        is empty if no v2 buffer has brought one yet.
+        is empty if no v2 buffer has brought one yet. With a decoder, only the records in its window
+        are copied, and it does not get those buffers when they come back.
         """
         cdef Copies copies = Copies(<uint8_t*>malloc(2 * most_bytes), most_bytes, 0, 0)
-        cdef QueueState* queue = self.locked()
+        cdef QueueState* queue = self.lock_windows()
+        cdef Window* window = self.find(decoder)[0]
+        cdef ByteRange span
         cdef size_t words = queue.classic_words or queue.latest_words
         cdef uint32_t* layout = <uint32_t*>malloc(4 * words + 1)
         cdef PoolBuffer* buffer = queue.lent.first
@@ -304,9 +317,16 @@ cdef class BufferQueue:
                 layout, queue.classic_layout if queue.classic_words else queue.latest_layout,
                 4 * words
             )
-            while buffer and copy_records(buffer, layout, words, &copies):
+            while buffer:
+                span = ByteRange(0, buffer.filled)
+                if window:
+                    span = window_span(window, buffer, layout, words)
+                if not copy_records(buffer, span, layout, words, &copies):
+                    break
                 buffer = buffer.next
-        pthread_mutex_unlock(&queue.lock)
+            if window:
+                window.copied_at = steady()
+        self.unlock_windows()
         try:
             if copies.data == NULL or layout == NULL:
                 raise MemoryError

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cuda_monitor._native.buffers.pool cimport PoolBuffer
 
@@ -18,6 +18,7 @@ cdef struct Window:
     uint64_t last
     WindowEdge head
     WindowEdge tail
+    int64_t copied_at  # When the records that CUPTI held were copied for it, or 0.
 
 
 cdef struct ByteRange:

@@ -35,6 +35,8 @@ cdef ByteRange window_span(
     """The bytes of a filled buffer that are the window's."""
     cdef ByteRange span = ByteRange(0, buffer.filled if window_covers(window, buffer) else 0)
     cdef size_t end
+    if window.copied_at and not buffer.is_call_log and buffer.returned_at >= window.copied_at:
+        return ByteRange(0, 0)
     if buffer.serial == window.head.serial:
         span.begin = record_from(buffer, window.head.offset, layout, words)
     if span.end and buffer.serial == window.tail.serial:

@@ -9,6 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor.cupti._enums import ActivityKind
+from cuda_monitor.cupti._records import FAMILY_OF
+from cuda_monitor.cupti._values import parse_layout
 from cuda_monitor.recording.batches.builder import SelectionDecoder
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.tables import Health, Rows, Tables, concat, schema
@@ -46,6 +49,21 @@ def decode(
     health = Health(incomplete=sum(map(len, arrays.values())))
     done = Tables({table: done[table] for table in tables}, done.strings)
     return concat([done, Tables(arrays, waiting.strings, health)])
+
+
+def decode_for_good(
+    decoder: SelectionDecoder, finished: bytes, unfinished: bytes, layout: array[int]
+) -> None:
+    """Give a decoder copies of records as a forced flush would: the unfinished have no times."""
+    layouts, records, at = parse_layout(layout), bytearray(unfinished), 0
+    while at < len(records):
+        kind = ActivityKind(int.from_bytes(records[at : at + 4], sys.byteorder))
+        columns = FAMILY_OF[kind].columns if kind in FAMILY_OF else {}
+        for name in columns.keys() & {"start", "end"}:
+            offset, size = layouts[kind].fields.get(columns[name].field, (0, 0))
+            records[at + offset : at + offset + size] = bytes(size)
+        at += layouts[kind].size
+    decoder.replay(finished + records, layout)
 
 
 def _without_markers(arrays: dict[str, Rows]) -> Rows:

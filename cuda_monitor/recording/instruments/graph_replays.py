@@ -29,10 +29,10 @@ from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import Instrument
-from cuda_monitor.recording.selection import NODE_TABLES
 from cuda_monitor.tables import Rows, schema
 from cuda_monitor.tables.container import in_time_order, join, take
 
+_NODE_TABLES = ("kernels", "memcpys", "memsets")
 _SHORTEST_GAP_NS = 25_000
 _LATE_MARKER_NS = 200_000
 """A marker that was queued this long after the last node ended may have waited for its turn."""
@@ -232,7 +232,7 @@ def _remove_late_markers(draft: Draft) -> None:
         memsets = draft.arrays.get(table)
         if memsets is None or not (memsets["bytes"][-_MOST_KEPT:] == 1).any():
             continue
-        names = [*NODE_TABLES, *(schema.INCOMPLETE + name for name in NODE_TABLES)]
+        names = [prefix + name for prefix in ("", schema.INCOMPLETE) for name in _NODE_TABLES]
         latest = [draft.arrays[name][-_MOST_KEPT:] for name in names if name in draft.arrays]
         replays = np.concatenate([rows["correlation_id"][rows["graph_id"] != 0] for rows in latest])
         is_marker = (memsets["graph_id"] == 0) & np.isin(memsets["correlation_id"], replays)

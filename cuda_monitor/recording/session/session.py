@@ -16,7 +16,7 @@ from cuda_monitor.cupti import _control, _subscriber, library
 from cuda_monitor.cupti._enums import ActivityKind, Result
 from cuda_monitor.cupti._values import ignoring_cupti_errors
 from cuda_monitor.cupti.quirks import Quirk
-from cuda_monitor.recording.batches import spill
+from cuda_monitor.recording.batches import held, spill
 from cuda_monitor.recording.batches.builder import SelectionDecoder
 from cuda_monitor.recording.interrupts import Deadline, new_lock, run_uninterrupted
 from cuda_monitor.recording.selection import NODE_TABLES, Selection
@@ -249,8 +249,8 @@ class Session:
                 try:
                     self._tick()
                     # Each flush strands a buffer behind unfinished work: ease off as they pile up.
-                    held = sum(len(backend.queue.held()) for backend in self._backends)
-                    period = min(_FLUSH_PERIOD * (1 + held / 32), _LONGEST_FLUSH_PERIOD)
+                    stranded = sum(len(backend.queue.held()) for backend in self._backends)
+                    period = min(_FLUSH_PERIOD * (1 + stranded / 32), _LONGEST_FLUSH_PERIOD)
                 except Exception as error:
                     warn(f"A background flush failed: {error!r}. Recording goes on.")
                 finally:
@@ -331,13 +331,17 @@ class Session:
             backend.flush()
             # A forced flush would cost any other client the times of its running work.
             alone = len(self._backends) == 1 and not _control.enabled_kind_count()
-            # With tracing left on it can crash a launch, so risk that only for the window's sake.
-            if alone and backend.queue.held(decoder if backend.is_on else None):
+            if alone and not backend.is_on and backend.queue.held():
                 _log.debug("Forcing a flush of the work that has not finished.")
                 backend.flush(forced=True)
-        if held := len(backend.queue.held(decoder)):
-            note = f"{held} buffers with unfinished work are missing, each counted as one record"
-            member.problems += Health(incomplete=held, notes=(note,))
+        missing = len(backend.queue.held(decoder))
+        if missing and backend.records == "classic":
+            _log.debug("FORCED_FLUSH_CRASH: copying the records that CUPTI still holds.")
+            copies = backend.queue.copy_held(backend.queue.pool_bytes(), decoder)
+            held.decode_for_good(member.decoder, *copies)
+        elif missing:
+            note = f"{missing} buffers with unfinished work are missing, each counted as one record"
+            member.problems += Health(incomplete=missing, notes=(note,))
         backend.queue.catch_up()
         backend.detach(member)
         self._close_if_unused(backend)
