@@ -1,4 +1,4 @@
-"""Write docs/records.md from the built package: `python -m codegen.reference`."""
+"""Write docs/records.md and docs/faults.md from the built package: `python -m codegen.reference`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from codegen.options import ROOT
 from cuda_monitor._native import abi
-from cuda_monitor.cupti import _records
+from cuda_monitor.cupti import _records, quirks
 from cuda_monitor.tables import schema
 
 PAGE = ROOT / "docs/records.md"
+FAULTS_PAGE = ROOT / "docs/faults.md"
 
 _INTRODUCTION = """\
 <!-- Written by `python -m codegen.reference`. CUPTI API {version}, {fields} fields. -->
@@ -30,13 +31,34 @@ CUPTI's field of the same name in lower case, which NVIDIA's CUPTI documentation
 - Rows without valid times are set aside in `incomplete_<table>`, which has the same columns."""
 
 
+_FAULTS_INTRODUCTION = """\
+<!-- Written by `python -m codegen.reference` from cuda_monitor/cupti/quirks.py. -->
+# Faults of CUPTI
+
+What CUPTI gets wrong or lacks, and what a monitor does about it. `cuda-monitor doctor` prints the
+rows that apply to your library, and the debug log names a row when its remedy acts. A range of
+releases can include ones between those that were [tried](performance.md#what-has-not-been-tried).
+
+| name | releases | symptom | remedy |
+| --- | --- | --- | --- |"""
+
+
+def faults_page() -> str:
+    """The text of the page of quirks."""
+    rows = (
+        f"| `{quirk.name}` | {quirks.affected_releases(quirk)} | {quirk.symptom} | {quirk.remedy} |"
+        for quirk in quirks.Quirk
+    )
+    return "\n".join([_FAULTS_INTRODUCTION, *rows, ""])
+
+
 def edition() -> tuple[int, int]:
     """The headers' version and number of fields, which can grow within a version."""
     return abi.HEADER_VERSION, sum(len(family.fields) for family in _records.FAMILIES)
 
 
 def page() -> str:
-    """The text of the page."""
+    """The text of the page of records."""
     version, fields = edition()
     release = f"{version // 10_000}.{version // 100 % 100}"
     first = ("kernels", "memcpys", "memsets", "api_calls", "ranges")
@@ -81,3 +103,4 @@ def _listing(items: Iterable[str]) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    FAULTS_PAGE.write_text(faults_page())

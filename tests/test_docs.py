@@ -55,7 +55,11 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in COMMAND.findall(examples)]
 
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md")),
+]
 PLAIN_PAGES = [page for page in PAGES if not all(b.needs_gpu for b in blocks(page, "python"))]
 GPU_PAGES = [page for page in PAGES if any(b.needs_gpu for b in blocks(page, "python"))]
 

@@ -1,4 +1,4 @@
-"""docs/records.md says what the package has."""
+"""The generated pages say what the package has."""
 
 import re
 
@@ -25,3 +25,8 @@ def test_the_page_is_current():
     else:
         older, newer = (written, current) if edition < reference.edition() else (current, written)
         assert not facts(older) - facts(newer), "Run `python -m codegen.reference`."
+
+
+def test_the_page_of_faults_is_current():
+    written = reference.FAULTS_PAGE.read_text()
+    assert written == reference.faults_page(), "Run `python -m codegen.reference`."
