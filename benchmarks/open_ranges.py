@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from cuda_monitor.live.slow import SlowScopes
-from cuda_monitor.live.statistics import Statistics
 
 import cuda_monitor as cm
 from cuda_monitor.analysis.attribution import scope_spans
 from cuda_monitor.display.report import of_trace
 from cuda_monitor.display.report.page import page
+from cuda_monitor.live.flight.slow import SlowScopes
+from cuda_monitor.live.stats.statistics import Statistics
 from cuda_monitor.tables import Strings, Tables, schema
 
 START, PERIOD_NS = 1_700_000_000 * 10**9, 20_000

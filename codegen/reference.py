@@ -1,4 +1,4 @@
-"""Write docs/records.md and docs/faults.md from the built package: `python -m codegen.reference`."""
+"""Write docs/records.md and docs/faults.md from the package: `python -m codegen.reference`."""
 
 from __future__ import annotations
 

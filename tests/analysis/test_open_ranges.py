@@ -5,13 +5,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from cuda_monitor.live.statistics import Statistics
 from hypothesis import strategies as st
 
 import cuda_monitor as cm
 from cuda_monitor.analysis import attribution, slices
 from cuda_monitor.display.report import of_trace
 from cuda_monitor.display.report.page import page
+from cuda_monitor.live.stats.statistics import Statistics
 from tests.analysis.strategies import holds_for
 from tests.synthetic import Builder
 

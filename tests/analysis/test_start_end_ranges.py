@@ -1,10 +1,10 @@
 """An NVTX start/end range is shown and timed, but nothing is inside it."""
 
 import pytest
-from cuda_monitor.live.statistics import Statistics
 
 import cuda_monitor as cm
 from cuda_monitor.analysis import attribution
+from cuda_monitor.live.stats.statistics import Statistics
 from tests.synthetic import Builder
 
 

@@ -196,7 +196,7 @@ def test_torch_profiler_has_to_wait_while_tracing_has_to_stay_on(gpu, tmp_path):
         with replaying(gpu, linger=2):
             profile = Profile().__enter__()
             assert gpu.subscribers == 1
-        wait_until(lambda: not gpu.subscribers)
+        wait_until(lambda: not gpu.subscribers and ActivityKind.RUNTIME in gpu.enabled_kinds)
         gpu.launch("theirs", 3)
         profile.__exit__()
         gpu.launch("after")
