@@ -12,7 +12,7 @@ stands for the one that the package picks by itself. The marker's options:
 
 A test that takes a `libcupti` argument gets its `machine.Libcupti`. The process is another pytest
 that runs this one test, and it must also exit cleanly. What passing tests print is listed at the
-end of the report. Every trace that a test gets, from a monitor or a file, must have its GPU times
+end of the report. Every trace that a test or its children record must have its GPU times
 between the start of the test and the present, by the wall clock.
 """
 
@@ -222,7 +222,9 @@ class Child(PerLibcupti):
 
         def make_and_check(trace, tables, **options):
             make_trace(trace, tables, **options)
-            problems.extend(untimely_work(tables, began, time.time_ns()))
+            is_old_file = tables.info.pid != os.getpid() and (tables.info.end or 0) < began
+            if not is_old_file:
+                problems.extend(untimely_work(tables, began, time.time_ns()))
 
         # Traces are made on the monitor's threads too, where an assertion would go unseen.
         with mock.patch.object(Trace, "__init__", make_and_check):

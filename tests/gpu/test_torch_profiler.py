@@ -83,6 +83,7 @@ def test_a_model_gives_the_same_kernels_before_and_after_it(torch, profiled, lib
             run()
             run()
             events[1].record()
+        events[1].synchronize()
         trace = monitor.trace
         span = trace.kernels.end.max() - trace.kernels.start[0]
         assert 0 < span <= 1e6 * events[0].elapsed_time(events[1]) * 1.001
@@ -171,17 +172,20 @@ def test_durations_equal_those_of_cuda_events_before_and_after_it(torch, first):
 
     def theirs():
         with torch.profiler.profile() as profiler:
+            began = time.monotonic_ns()
             for _ in range(20):
                 x @ x
             torch.cuda.synchronize()
-        return [e.device_time * 1e3 for e in profiler.events() if "gemm" in e.name.lower()]
+            elapsed = time.monotonic_ns() - began
+        durations = [e.device_time * 1e3 for e in profiler.events() if "gemm" in e.name.lower()]
+        assert len(durations) >= 19
+        assert min(durations) > 1e6
+        assert sum(durations) < 1.01 * elapsed  # Unlike a fixed bound, this holds on a shared GPU.
 
     if first == "monitor":
         ours()
     for _ in range(2):
-        durations = theirs()
-        assert len(durations) >= 19
-        assert 1e6 < min(durations) < 10e6
+        theirs()
         ours()
 
 
