@@ -123,7 +123,8 @@ class Quirk(QuirkFacts, Enum):
         NEWEST,
         "A callback that calls the driver crashes its thread later, if any callback has been turned"
         " off since the outer call began.",
-        "A replay gets no marker while callbacks are being changed.",
+        "A replay gets no marker while this package changes callbacks. Another tool's shared"
+        " subscriber is not guarded.",
     )
     GRAPH_MODE_STICKS = (
         130500,
