@@ -60,7 +60,7 @@ def test_a_sticky_cuda_error_ends_the_wait(gpu):
         assert counts(monitor.stop(timeout=None)) == {"tiny": 1}
 
 
-@isolated(V2)
+@isolated()
 def test_when_cupti_fails_at_the_end_the_rest_is_kept_and_the_loss_reported(gpu):
     flush_only_on_request()
     monitor = cm.Monitor("gpu").start()
@@ -69,8 +69,12 @@ def test_when_cupti_fails_at_the_end_the_rest_is_kept_and_the_loss_reported(gpu)
     gpu.launch("lost")
     for function in ("FlushAll", "Disable", "Disable_v2", "SetAttribute_v2"):
         gpu.fail(f"cuptiActivity{function}")
-    with pytest.warns(cm.MonitorWarning, match="missing"):
-        assert counts(monitor.stop(timeout=0)) == {"kept": 1}
+    if gpu.records == "v2":
+        with pytest.warns(cm.MonitorWarning, match="missing"):
+            assert counts(monitor.stop(timeout=0)) == {"kept": 1}
+    else:  # Classic records are copied out of the buffer that CUPTI keeps.
+        with pytest.warns(cm.MonitorWarning, match="had not finished"):
+            assert counts(monitor.stop(timeout=0)) == {"kept": 1, "lost": 1}
     # CUPTI still has a buffer, and writes to it and returns it when it likes.
     gpu.fail("cuptiActivityFlushAll", Result.SUCCESS)
     gpu.launch(count=100)
