@@ -19,15 +19,14 @@ from cuda_monitor.tables import schema
 
 Kinds = Named | Iterable[Named] | Mapping[Any, Named | Iterable[Named] | None]
 
-NODE_TABLES = ("kernels", "memcpys", "memsets")
 """The tables that the nodes of a graph go into."""
 
 _PRESET_TABLES = {
-    "gpu": NODE_TABLES,
+    "gpu": schema.NODE_TABLES,
     # Tracing a memset delays the GPU several times as long as tracing a kernel does.
     "lean": ("kernels", "memcpys", "api_calls", "overhead"),
-    "default": (*NODE_TABLES, "api_calls", "overhead"),
-    "graph": (*NODE_TABLES, "api_calls", "overhead", "graph_trace"),
+    "default": (*schema.NODE_TABLES, "api_calls", "overhead"),
+    "graph": (*schema.NODE_TABLES, "api_calls", "overhead", "graph_trace"),
 }
 PRESETS = (*_PRESET_TABLES, "full")
 NVTX_COLUMNS = ("flags", "timestamp", "id", "thread_id", "name_id", "domain_id")
@@ -86,7 +85,7 @@ class Selection:
             fields={kind: _field_ids(kind, dtypes[FAMILY_OF[kind].table]) for kind in kinds},
             has_usual_gpu_work=all(
                 self.tables.get(table, Choice()).columns >= set(schema.usual_columns(table))
-                for table in NODE_TABLES
+                for table in schema.NODE_TABLES
             ),
         )
 

@@ -27,7 +27,9 @@ INCOMPLETE = "incomplete_"
 """Prefix of the table that holds another table's rows without valid times."""
 
 HOST_TABLES = ("api_calls", "ranges", "task_runs")
-GPU_TABLES = ("kernels", "memcpys", "memsets", "graph_trace")
+NODE_TABLES = ("kernels", "memcpys", "memsets")
+"""The tables of GPU work that a graph's nodes can be in."""
+GPU_TABLES = (*NODE_TABLES, "graph_trace")
 """The tables whose rows keep a device busy."""
 
 SOURCE_SCOPE, SOURCE_NVTX, SOURCE_TASK, SOURCE_NVTX_START_END = range(4)

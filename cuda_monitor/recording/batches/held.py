@@ -6,16 +6,15 @@ import sys
 from array import array
 from dataclasses import replace
 
-import numpy as np
-
 from cuda_monitor._native.buffers.memory import Budget
 from cuda_monitor.cupti._enums import ActivityKind
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.cupti._values import parse_layout
 from cuda_monitor.recording.batches.builder import SelectionDecoder
+from cuda_monitor.recording.instruments.graph_replays import without_markers
 from cuda_monitor.recording.selection import Selection
-from cuda_monitor.tables import Health, Rows, Tables, concat, schema
-from cuda_monitor.tables.container import join, take
+from cuda_monitor.tables import Health, Tables, concat, schema
+from cuda_monitor.tables.container import join
 
 
 def decode(
@@ -45,7 +44,8 @@ def decode(
         rows["start"] = rows["end"] = 0  # CUPTI keeps notes of its own there until the work ends.
         arrays[incomplete] = rows
     if like.selection.has_usual_gpu_work:
-        arrays[schema.INCOMPLETE + "memsets"] = _without_markers(arrays)
+        memsets = schema.INCOMPLETE + "memsets"
+        arrays[memsets] = without_markers(arrays[memsets], arrays.values())
     health = Health(incomplete=sum(map(len, arrays.values())))
     done = Tables({table: done[table] for table in tables}, done.strings)
     return concat([done, Tables(arrays, waiting.strings, health)])
@@ -64,11 +64,3 @@ def decode_for_good(
             records[at + offset : at + offset + size] = bytes(size)
         at += layouts[kind].size
     decoder.replay(finished + records, layout)
-
-
-def _without_markers(arrays: dict[str, Rows]) -> Rows:
-    """A replay's marker is the one memset outside a graph that has a replay's correlation id."""
-    memsets = arrays[schema.INCOMPLETE + "memsets"]
-    replays = [rows["correlation_id"][rows["graph_id"] != 0] for rows in arrays.values()]
-    is_marker = np.isin(memsets["correlation_id"], np.concatenate(replays))
-    return take(memsets, np.flatnonzero(~is_marker | (memsets["graph_id"] != 0)))

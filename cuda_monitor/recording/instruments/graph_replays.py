@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,7 +33,6 @@ from cuda_monitor.recording.instruments import Instrument
 from cuda_monitor.tables import Rows, schema
 from cuda_monitor.tables.container import in_time_order, join, take
 
-_NODE_TABLES = ("kernels", "memcpys", "memsets")
 _SHORTEST_GAP_NS = 25_000
 _LATE_MARKER_NS = 200_000
 """A marker that was queued this long after the last node ended may have waited for its turn."""
@@ -232,11 +232,16 @@ def _remove_late_markers(draft: Draft) -> None:
         memsets = draft.arrays.get(table)
         if memsets is None or not (memsets["bytes"][-_MOST_KEPT:] == 1).any():
             continue
-        names = [prefix + name for prefix in ("", schema.INCOMPLETE) for name in _NODE_TABLES]
+        names = [prefix + name for prefix in ("", schema.INCOMPLETE) for name in schema.NODE_TABLES]
         latest = [draft.arrays[name][-_MOST_KEPT:] for name in names if name in draft.arrays]
-        replays = np.concatenate([rows["correlation_id"][rows["graph_id"] != 0] for rows in latest])
-        is_marker = (memsets["graph_id"] == 0) & np.isin(memsets["correlation_id"], replays)
-        draft.arrays[table] = memsets[~is_marker] if is_marker.any() else memsets
+        draft.arrays[table] = without_markers(memsets, latest)
+
+
+def without_markers(memsets: Rows, work: Iterable[Rows]) -> Rows:
+    """A marker is the one memset outside a graph that has the id of a replay in `work`."""
+    replays = np.concatenate([rows["correlation_id"][rows["graph_id"] != 0] for rows in work])
+    is_marker = (memsets["graph_id"] == 0) & np.isin(memsets["correlation_id"], replays)
+    return take(memsets, np.flatnonzero(~is_marker)) if is_marker.any() else memsets
 
 
 def _work_between(draft: Draft, since: int, until: int, device_id: int) -> Rows:

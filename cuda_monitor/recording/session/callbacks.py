@@ -44,7 +44,7 @@ class Callbacks:
         self._quirks = library.load().quirks
         self._on: dict[ActivityKind, set[int]] = {kind: set() for kind in _calls.DOMAINS}
         self._logs_essential_calls = self._logs_all_calls = self._logs_nvtx_starts = False
-        self._is_pausing = self._guards_graphs = self._marks_replays = self._was_used = False
+        self._is_pausing = self._guards_graphs = self._follows_graphs = self._was_used = False
         # These calls pass the barrier all the time. Launches pass it during a pause as well.
         self._barrier_calls: frozenset[int] = frozenset()
         if Quirk.DISABLE_DEADLOCK in self._quirks:
@@ -107,8 +107,8 @@ class Callbacks:
     def mark_replays(self, on: bool) -> None:
         """Put a marker after each replay that may hold unrecorded work, or stop."""
         self._workarounds.mark_replays(on)
-        if on and not self._marks_replays:  # Graphs are followed from now on, marked or not.
-            self._marks_replays = True
+        if on and not self._follows_graphs:  # Graphs are followed from now on, marked or not.
+            self._follows_graphs = True
             self._update_calls()
 
     @contextmanager
@@ -157,7 +157,7 @@ class Callbacks:
                 wanted |= _calls.gpu_work()
             if self._guards_graphs:
                 wanted |= _calls.graph_launches()
-            if self._marks_replays:
+            if self._follows_graphs:
                 wanted |= _calls.graph_launches() | _calls.instantiations()
             if is_noting_names:
                 wanted |= _calls.kernel_launches()

@@ -15,7 +15,7 @@ from cuda_monitor.cupti._enums import ActivityAttr
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.cupti._values import parse_layout
 from cuda_monitor.cupti.quirks import Quirk
-from cuda_monitor.recording.selection import NODE_TABLES, Choice, Selection, kinds_of
+from cuda_monitor.recording.selection import Choice, Selection, kinds_of
 from cuda_monitor.tables import schema
 
 COLUMN_ATTRIBUTES = {
@@ -58,7 +58,7 @@ def fit(selection: Selection, classic_layout: Sequence[int] | None) -> Selection
 def _trace_nodes_instead(tables: dict[str, Choice]) -> None:
     """The table stays, with no kind to fill it: the `whole_graphs` instrument does that."""
     tables["graph_trace"] = Choice(columns=frozenset(schema.columns("graph_trace")))
-    for table in NODE_TABLES:
+    for table in schema.NODE_TABLES:
         tables[table] = tables.get(table, Choice()) | Choice(kinds_of(table), _FOLDED_COLUMNS)
 
 

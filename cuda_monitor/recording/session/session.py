@@ -19,14 +19,14 @@ from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.batches import held, spill
 from cuda_monitor.recording.batches.builder import SelectionDecoder
 from cuda_monitor.recording.interrupts import Deadline, new_lock, run_uninterrupted
-from cuda_monitor.recording.selection import NODE_TABLES, Selection
+from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.session import other_profilers
 from cuda_monitor.recording.session.backend import Backend
 from cuda_monitor.recording.session.classic import ClassicBackend
 from cuda_monitor.recording.session.member import Member
 from cuda_monitor.recording.session.v2 import NeedsClassicRecordsError, V2Backend
 from cuda_monitor.recording.session.window_ending import WindowEnding
-from cuda_monitor.tables import Health
+from cuda_monitor.tables import Health, schema
 
 _FLUSH_PERIOD = 0.1
 _LONGEST_FLUSH_PERIOD = 2.0
@@ -194,7 +194,7 @@ class Session:
         modes = {
             "graph_trace" in each.tables
             for each in (selection, *(member.requested for member in self._members))
-            if each.tables.keys() & {*NODE_TABLES, "graph_trace"}
+            if each.tables.keys() & schema.GPU_TABLES
         }
         if len(modes) > 1:
             raise UsageError(
