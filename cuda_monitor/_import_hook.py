@@ -41,6 +41,16 @@ def when_imported(module_name: str, function: Hook) -> None:
         function(sys.modules[module_name])
 
 
+def after_import(module_name: str, action: Action) -> None:
+    """Do `action` as soon as an import that is under way has ended, on the importing thread."""
+    from importlib import _bootstrap
+    from weakref import finalize
+
+    # Python has no hook for that moment, but a module's lock lives only while it is being imported.
+    lock = _bootstrap._get_module_lock(module_name)  # type: ignore[attr-defined]
+    finalize(lock, action).atexit = False
+
+
 class _Finder:
     """It stays in `sys.meta_path`: removing it could make another thread skip a finder."""
 

@@ -1,13 +1,16 @@
 """`run` on processes that it reaches through the driver, here the stand-in's."""
 
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -151,27 +154,83 @@ def test_a_python_is_recorded_once_and_by_its_agent_if_that_is_safe(run, tmp_pat
     assert done.stderr.count("\n") == 1
 
 
-def test_an_extension_is_recorded_before_an_imported_framework_uses_cuda(run, tmp_path):
-    framework = """
-        import ctypes, sys
-        cuda, _C = sys.modules[__name__], None
-        def _lazy_call(function): pass
-        def is_available(): ctypes.CDLL("libcuda.so.1").cuInit(0)
-    """
-    script = """
-        import ctypes, sys, torch
+FRAMEWORK = """
+    import ctypes, sys
+    cuda, _C, waiting = sys.modules[__name__], None, []
+    _lazy_call = waiting.append
+    def is_available(): ctypes.PyDLL("libcuda.so.1").cuInit(0)
+    def init(): [function() for function in waiting]
+"""
+COMPILER = """
+    import torch, unittest.mock
+    torch.is_available()
+    __getattr__ = unittest.mock.MagicMock()  # Hooking this module any sooner gives a warning.
+"""
 
-        torch.is_available() if "asks" in sys.argv else ctypes.CDLL("libcuda.so.1").cuInit(0)
-        if "asks" not in sys.argv:
-            ctypes.CDLL("libcupti.so.13").standin_call(int(sys.argv[1]), b"left", b"left", False)
-        print(bool(sys.modules["cuda_monitor.cli.agent.recorder"]._recorders))
-    """
-    write(tmp_path / "torch.py", framework)
-    write(tmp_path / "main.py", script)
+
+@pytest.fixture
+def with_torch(tmp_path):
+    """Writes main.py beside a stand-in for PyTorch. `launch()` in it is an extension's launch."""
     (call, *_) = cm.cupti._calls.numbers(cm.cupti.ActivityKind.DRIVER, "cuLaunchKernel")
-    done, (trace,) = run(f"$PYTHON main.py {call}; $PYTHON main.py {call} asks")
+    preamble = f"""
+        import ctypes, os, sys, threading, time, torch
+        def launch(): ctypes.CDLL("libcupti.so.13").standin_call({call}, b"left", b"left", False)
+    """
+    (tmp_path / "torch").mkdir()
+    write(tmp_path / "torch/__init__.py", FRAMEWORK)
+    write(tmp_path / "torch/_dynamo.py", COMPILER)
+    return lambda script: write(tmp_path / "main.py", dedent(preamble) + dedent(script))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "ctypes.CDLL('libcuda.so.1').cuInit(0)",
+        "torch.is_available()",
+        "threading.Timer(1, int).start(); torch.is_available()",
+        "threading.Thread(target=torch.is_available).start(); wait_for_agent()",
+        "import torch._dynamo",
+    ],
+)
+def test_an_extension_is_recorded_before_an_imported_framework_uses_cuda(run, with_torch, first):
+    with_torch(f"""
+        def wait_for_agent():
+            while not any(each.name == "cuda-monitor-flush" for each in threading.enumerate()):
+                time.sleep(0.01)
+            torch.init()
+
+        {first}
+        launch()
+    """)
+    done, (trace,) = run("$PYTHON main.py")
     assert (counts(trace), trace.api_calls.origin_id.all()) == ({"left": 1}, True)
-    assert done.stdout.split() == ["True", "False"]
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_duration_does_not_run_while_a_program_has_only_asked_for_devices(run, with_torch):
+    with_torch("torch.is_available(); time.sleep(2); torch.init(); launch()")
+    _, (trace,) = run("$PYTHON main.py", "--duration=1", STANDIN_NO_CONTEXT="1")
+    assert counts(trace) == {"left": 1}
+
+
+def test_a_launcher_that_asks_for_devices_leaves_the_port_to_a_worker(run, with_torch):
+    with_torch("""
+        torch.is_available()
+        if "worker" in sys.argv:
+            del os.environ["STANDIN_NO_CONTEXT"]
+            print(os.getpid())
+            while not any(each.name == "cuda-monitor-flush" for each in threading.enumerate()):
+                time.sleep(0.01)
+            torch.init()
+        else:
+            os.system(f"{sys.executable} main.py worker")
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    done, _ = run("$PYTHON main.py", f"--metrics-port={port}", STANDIN_NO_CONTEXT="1")
+    assert re.findall(r"process (\d+) serves .*:(\d+)", done.stderr) == [
+        (done.stdout.strip(), str(port))
+    ]
 
 
 def test_a_process_stops_tracing_once_run_has_been_killed(tmp_path, program):

@@ -160,9 +160,19 @@ def test_an_armed_program_is_captured_again_and_again(tmp_path, program):
 
 
 @pytest.mark.gpu(once=True)
-def test_ctypes_is_recorded_before_an_imported_torch_uses_cuda(run):
+@pytest.mark.parametrize(
+    "first",
+    [
+        "",
+        "torch.cuda.is_available()",
+        "import threading; threading.Timer(3, int).start(); torch.nn.PReLU().weight.backward()",
+        "import torch._inductor.compile_fx; torch.cuda.is_available()",
+    ],
+    ids=["nothing", "asking", "backward", "compiler"],
+)
+def test_ctypes_is_recorded_before_an_imported_torch_uses_cuda(run, first):
     source = DRIVER_PROGRAM.replace("sys.exit(3)", "sys.exit(int(torch.ones(3).cuda().sum()))")
-    done, (trace,) = run("--", sys.executable, "-c", f"import torch\n{source}")
+    done, (trace,) = run("--", sys.executable, "-c", f"import torch\n{first}\n{source}")
     assert trace.health.ok, trace.health
     assert (counts(trace)["first"], len(trace.kernels)) == (7, 15)
     assert "before recording has begun" not in done.stderr

@@ -51,7 +51,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
-    ANSWER((*flags = 0, *active = 1));
+    ANSWER((*flags = 0, *active = !getenv("STANDIN_NO_CONTEXT")));
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     ANSWER(*context = PRIMARY);

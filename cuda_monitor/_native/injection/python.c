@@ -7,6 +7,8 @@
 
 #include "injection.h"
 
+#include <sys/syscall.h>
+
 #define PYTHON(function, ...) ((__typeof__(&function))dlsym(RTLD_DEFAULT, #function))(__VA_ARGS__)
 #define TRIGGERS "_cuda_monitor_triggers"
 #define AGENT_PATIENCE_NS (10000 * MS)
@@ -44,16 +46,30 @@ static void clear_error(void) {
     PYTHON(PyErr_Clear);
 }
 
-static void *start_agent(void *unused) {
+static void call_triggers(const char *function) {
     PyGILState_STATE state = PYTHON(PyGILState_Ensure);
     /* `sitecustomize` has loaded the triggers, unless Python was started with `-I` or the like. */
     PyObject *triggers = PYTHON(PyDict_GetItemString, PYTHON(PyImport_GetModuleDict), TRIGGERS);
     if (!triggers)
         triggers = PYTHON(PyImport_ImportModule, "cuda_monitor.cli.agent.bootstrap." TRIGGERS);
-    if (triggers) PYTHON(PyObject_CallMethod, triggers, "start_within_driver", "k", caller);
+    if (triggers) PYTHON(PyObject_CallMethod, triggers, function, "k", caller);
     clear_error();
     PYTHON(PyGILState_Release, state);
+}
+
+static void *start_agent(void *unused) {
+    call_triggers("start_within_driver");
     sem_post(&has_run);
+    return NULL;
+}
+
+static int start_agent_on_return(void *unused) {
+    call_triggers("start_after_driver");
+    return 0;
+}
+
+static void *start_agent_meanwhile(void *unused) {
+    call_triggers("start_after_driver");
     return NULL;
 }
 
@@ -64,6 +80,11 @@ bool is_left_to_python(bool is_nvtx) {
         if (is_only_python_thread()) start_agent(NULL);
         else if (!PYTHON(PyGILState_Check) && start_thread(start_agent))
             wait_for(&has_run, AGENT_PATIENCE_NS);
+        /* Python makes a pending call before the next line, but only on its main thread. */
+        if (claim == BY_TRIGGER && !is_nvtx) {
+            if (syscall(SYS_gettid) != getpid()) start_thread(start_agent_meanwhile);
+            else PYTHON(Py_AddPendingCall, start_agent_on_return, NULL);
+        }
     }
     atomic_compare_exchange_strong(&claim, &(int){UNCLAIMED}, BY_LIBRARY);
     return claim != BY_LIBRARY;

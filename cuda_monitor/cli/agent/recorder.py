@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from cuda_monitor.live import Watch
 
 _PORTS_TO_TRY = 64
+_CONTEXT_CHECK_PERIOD = 0.25
 _SIGNAL_TIMEOUT = 2.0
 """How long a process that a signal is ending waits for the GPU to finish its work."""
 
@@ -35,9 +36,17 @@ _recorders: dict[int, _ProcessRecorder] = {}
 _exit = os._exit
 
 
-def start(settings: str) -> None:
-    """Begin recording this process, or wait until another thread has."""
-    _recorders.setdefault(os.getpid(), _ProcessRecorder(Settings.parse(settings))).start()
+def start(settings: str, *, is_early: bool = False) -> None:
+    """Begin recording this process, or wait until another thread has.
+
+    `is_early` says that it has only asked for the devices so far, as a job's launcher may.
+    """
+    recorder = _recorders.setdefault(os.getpid(), _ProcessRecorder(Settings.parse(settings)))
+    if is_early:
+        recorder.start_early()
+    else:
+        recorder.is_gpu_in_use.set()
+        recorder.start()
 
 
 def finish() -> None:
@@ -53,11 +62,16 @@ def _finish_and_exit(status: int) -> NoReturn:
         _exit(status)
 
 
+def _in_background(task: Callable[[], object]) -> None:
+    threading.Thread(target=task, name="cuda-monitor-run", daemon=True).start()
+
+
 class _ProcessRecorder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock: Any = threading.RLock()
         self._started = False
+        self.is_gpu_in_use = threading.Event()
         self._over = threading.Event()
         self._monitor: Monitor | Watch | None = None
         self._flight_recorder: Watch | None = None
@@ -69,15 +83,20 @@ class _ProcessRecorder:
         self._speculative = bool(_recorders)
         self._held_back: tuple[str, Exception] | None = None
 
+    def start_early(self) -> None:
+        if self._settings.watch.get("metrics_port"):  # A launcher must not take a worker's port.
+            with self._reporting("is not recorded"):
+                self._import_saver()
+                _in_background(self._start_when_in_use)
+        else:
+            self.start()
+
     def start(self) -> None:
         with self._lock, self._reporting("is not recorded"):
             if self._started:
                 return
             self._started = True
-            if self._settings.saves:
-                # Here, and not on a thread of ours: a child that the program forked in the middle
-                # of importing pyarrow would inherit the import's lock.
-                importlib.import_module("cuda_monitor.cli.agent.saver")
+            self._import_saver()
             # A forked child of multiprocessing ends by `os._exit`, which skips exit handlers.
             os._exit = _finish_and_exit
             atexit.register(finish)
@@ -91,9 +110,7 @@ class _ProcessRecorder:
             else:
                 cuda_monitor.listen()
             if delay > 0 or self._settings.duration:
-                threading.Thread(
-                    target=self._keep_time, args=[delay], name="cuda-monitor-run", daemon=True
-                ).start()
+                _in_background(partial(self._keep_time, delay))
 
     def finish(self) -> None:
         with self._lock:
@@ -137,8 +154,25 @@ class _ProcessRecorder:
             with self._lock, self._reporting("is not recorded"):
                 self._begin(late=True)
                 cuda_monitor.listen(self._settings.armed)
-        if self._settings.duration and not self._over.wait(self._settings.duration):
+        duration = self._settings.duration
+        if duration and self._wait_for_use() and not self._over.wait(duration):
             self.finish()
+
+    def _import_saver(self) -> None:
+        """Call while the program waits. A child forked in mid-import would inherit a held lock."""
+        if self._settings.saves:
+            importlib.import_module("cuda_monitor.cli.agent.saver")
+
+    def _start_when_in_use(self) -> None:
+        if self._wait_for_use():
+            self.start()
+
+    def _wait_for_use(self) -> bool:
+        """Wait for a trigger, or for any other code to make a context. False if neither comes."""
+        while not self.is_gpu_in_use.wait(_CONTEXT_CHECK_PERIOD) and not self._over.is_set():
+            if driver.has_context():
+                self.is_gpu_in_use.set()
+        return not self._over.is_set()
 
     def _begin(self, *, late: bool) -> None:
         if self._over.is_set():

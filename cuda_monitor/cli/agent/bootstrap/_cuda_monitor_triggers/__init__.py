@@ -1,4 +1,4 @@
-"""Starts the recorder just before a process's first CUDA work, and no earlier than it must.
+"""Starts the recorder before a process's first CUDA work, and no earlier than it must.
 
 Until then the process pays for one dictionary look-up an import. Starting late also means that
 the framework has chosen its libcupti, and that a parent which only forks never attaches CUPTI,
@@ -20,9 +20,9 @@ TYPE_CHECKING = False  # Importing `typing` would slow down every interpreter's 
 if TYPE_CHECKING:
     from types import ModuleType
 
-    from cuda_monitor._import_hook import around_import
+    from cuda_monitor._import_hook import after_import, around_import
 else:
-    from ._import_hook import around_import
+    from ._import_hook import after_import, around_import
 
 SETTINGS_VARIABLE = "CUDA_MONITOR_RUN"
 EAGER_VARIABLE = "CUDA_MONITOR_RUN_EAGER"
@@ -62,6 +62,8 @@ def install() -> None:
 def start_within_driver(thread: int) -> None:
     """The injected library calls this while a thread is in `cuInit`, and records unless we do."""
     frame = sys._current_frames().get(thread)
+    if _Process.has_trigger and libraries.being_imported(frame):
+        return
     is_triggered = _Process.has_trigger and libraries.is_inside_one(frame)
     if _Process.settings and _can_record(is_within_driver=True) and not is_triggered:
         from threading import Thread
@@ -74,6 +76,23 @@ def start_within_driver(thread: int) -> None:
         starter.join(_START_PATIENCE)
         if starter.is_alive():
             _say("goes on before recording has begun, so its first work may be lost: add --eager")
+
+
+def start_after_driver(thread: int) -> None:
+    """The injected library calls this after a `cuInit` that was left to a library's trigger.
+
+    That library may only have asked for the devices, as `torch.cuda.is_available()` does. The
+    driver will not call again, so an extension could now use the GPU unseen.
+    """
+    if module_name := libraries.being_imported(sys._current_frames().get(thread)):
+        after_import(module_name, _start_early)
+    else:
+        _start_early()
+
+
+def _start_early() -> None:
+    if not _Process.started and driver.has_devices():
+        _start(is_early=True)
 
 
 def _can_record(*, is_within_driver: bool = False) -> bool:
@@ -90,11 +109,11 @@ def _can_record(*, is_within_driver: bool = False) -> bool:
     return True
 
 
-def _start() -> None:
+def _start(*, is_early: bool = False) -> None:
     if not _Process.cut_off and _can_record() and injection.claim(injection.BY_AGENT):
         _Process.started = True
         # Later callers call `start` too, which makes them wait until recording has begun.
-        sys.modules[_RECORDER].start(_Process.settings)
+        sys.modules[_RECORDER].start(_Process.settings, is_early=is_early)
 
 
 def _start_eagerly() -> None:

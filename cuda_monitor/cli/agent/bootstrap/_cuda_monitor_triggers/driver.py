@@ -1,4 +1,4 @@
-"""Questions to the CUDA driver that neither load nor initialise it."""
+"""Questions to the CUDA driver, if the process has loaded it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ import os
 def is_initialised() -> bool:
     """Whether this process has initialised CUDA."""
     return _ask("cuDeviceGetCount") > 0
+
+
+def has_devices() -> bool:
+    """Whether CUDA has any. Unlike the other questions, this initialises it, or waits for that."""
+    _ask("cuInit", 0, outputs=0)
+    return is_initialised()
 
 
 def has_context() -> bool:
@@ -31,4 +37,4 @@ def _ask(function: str, *args: int, outputs: int = 1) -> int:
         call = getattr(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD), function)
     except (AttributeError, ImportError, OSError):
         return 0
-    return 0 if call(*args, *map(ctypes.byref, values)) else values[-1].value
+    return 0 if call(*args, *map(ctypes.byref, values)) or not values else values[-1].value

@@ -1,7 +1,7 @@
 """Where each library is about to use CUDA for the first time.
 
 Any other program is reached through the injected library. These may call `cuInit` in the middle of
-their import, or with the GIL held beside other threads, and then no agent can start from there.
+their import, or with the GIL held beside other threads, and then no agent can start within it.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from . import hooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from types import FrameType, ModuleType
 
     from .hooks import Action
@@ -75,7 +76,18 @@ WATCHERS = {"cupy": _watch_cupy, "torch": _watch_torch}
 
 def is_inside_one(frame: FrameType | None) -> bool:
     """Whether this frame, or one that led to it, is of a library that has a trigger."""
+    return any(_frames_of_libraries(frame))
+
+
+def being_imported(frame: FrameType | None) -> str | None:
+    """The outermost module of such a library whose import led to this frame."""
+    importing = [each for each in _frames_of_libraries(frame) if each.f_code.co_name == "<module>"]
+    return importing[-1].f_globals["__name__"] if importing else None
+
+
+def _frames_of_libraries(frame: FrameType | None) -> Iterator[FrameType]:
     packages = {name.partition(".")[0] for name in (*UNANNOUNCED, *WATCHERS)}
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] not in packages:
+    while frame:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in packages:
+            yield frame
         frame = frame.f_back
-    return frame is not None
