@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor.recording.profiling.metrics import PERCENTAGES
 from tests.gpu.counters_lock import counters_lock
 
 SPILLING_PROGRAM = """
@@ -54,6 +55,19 @@ def test_each_kernel_gets_its_verdict_and_a_slow_line_is_the_hottest():
     hottest = profiled(*slow_kernels.slow_line()).lines[0]
     assert hottest.source.endswith("# The slow line.")
     assert (hottest["name"], hottest.sample_fraction > 0.8) == ("with_a_slow_line", True)
+
+
+@pytest.mark.gpu(exclusive=True)
+def test_metrics_find_the_cache_as_the_timed_calls_do():
+    from tests.gpu import slow_kernels
+
+    (function, result), read = slow_kernels.one_block(), "dram__bytes_read.sum"
+    metrics = [read, *PERCENTAGES.values()]  # These take several passes.
+    warm, cold = (
+        cm.bench(function, repeat=3, metrics=metrics, cold_l2=is_cold).kernels[read][0]
+        for is_cold in (False, True)
+    )
+    assert (warm < result.nbytes / 20, cold) == (True, pytest.approx(result.nbytes, rel=0.05))
 
 
 @pytest.mark.gpu

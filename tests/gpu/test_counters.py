@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor.recording.profiling.metrics import PERCENTAGES
 from tests.gpu.counters_lock import counters_lock
 from tests.gpu.workloads import Gpu
 
@@ -43,26 +44,35 @@ def assert_kernels_have_times(gpu):
     assert monitor.trace.health.ok
 
 
-def test_a_replayed_kernel_has_its_effect_once():
-    gpu = Gpu()
+def test_each_profiled_call_has_its_effect_once():
+    gpu, calls = Gpu(), []
     with counters_lock():
-        timing = bench(lambda: gpu.launch(count=40, grid=3, block=64))
+        timing = bench(lambda: calls.append(gpu.launch(count=40, grid=3, block=64)))
         with pytest.raises(cm.UsageError, match=f"Did you mean '{WARPS}'"):
             bench(lambda: gpu.spin(0), ["sm__warp_launched.sum"])
     assert timing.kernels[WARPS].tolist() == [6]
     assert "32 longest of 40" in " ".join(timing.notes)
-    assert gpu.count() == 40 * (TIMED_CALLS + 1)
+    assert gpu.count() == 40 * len(calls) > 40 * TIMED_CALLS
     assert_kernels_have_times(gpu)
 
 
-def test_metrics_of_many_passes_come_from_one_launch():
+def test_each_launch_keeps_its_own_counters_over_many_passes():
     gpu = Gpu()
+    gpu.load("second")
+
+    def function():
+        gpu.launch(grid=3, block=64)
+        gpu.launch("second", grid=50, block=64)
+
     with counters_lock():
-        timing = bench(lambda: gpu.launch(grid=3, block=64), True)
-    assert timing.kernels.bound.tolist() == ["latency"], timing
+        usual = bench(function, True)
+        named = bench(function, [WARPS, *PERCENTAGES.values()]).kernels
+    assert usual.kernels.bound.tolist() == ["latency"] * 2, usual
+    assert dict(zip(named["name"], named[WARPS], strict=True)) == {"tiny": 6, "second": 100}
+    assert not np.isnan(named[list(PERCENTAGES.values())[:7]].tolist()).any()
 
 
-def test_another_threads_work_is_not_undone():
+def test_another_threads_work_is_neither_counted_nor_lost():
     gpu = Gpu()
     stream, has_ended, launches = gpu.new_stream(), threading.Event(), []
     gpu.load("other")

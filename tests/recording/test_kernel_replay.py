@@ -17,7 +17,8 @@ from tests.standin.isolation import isolated
 from tests.standin.torch_profiler import Profile, import_torch
 
 CONTEXT = 1
-VERBS = "start", "push", "pop", "stop", "decode", "clear"
+PASSES = 3
+ONE_LAUNCH = ["wait", "set", "start", "wait", "stop", "decode"]
 CYCLES = "sm__cycles_active.sum"
 
 
@@ -50,43 +51,44 @@ class FakeChip:
 
 
 class FakeProfiler:
-    """Every metric of a launch is the number of the starts so far."""
+    """Every metric of a launch is the sum of the numbers of the passes that it was in, from 1."""
 
-    def __init__(self, result=Result.SUCCESS, on_start=lambda: None):
-        self.calls, self.functions, self.result, self.on_start = [], [], result, on_start
-        self.has_all_passes = np.ones(1, np.uint8)
+    def __init__(self, result=Result.SUCCESS, on_start=lambda: None, passes=PASSES):
+        self.calls, self.functions, self.result = [], [], result
+        self.actions = {"start": on_start, "decode": self.decode}
         kernel_replay.ChipMetrics, kernel_replay.RangeProfiler = FakeChip, self.enable
         kernel_replay.chip_name = kernel_replay.available_counters = lambda *_, **__: None
+        kernel_replay.count_passes = lambda config: passes
 
     def enable(self, context):
         check("cuptiRangeProfilerEnable", self.result)
         return self
 
-    def configure(self, chip, config, kernels, with_ranges):
-        self.chip, self.image, self.copies = chip, np.zeros(1), np.zeros(kernels)
-        return {
-            **{verb: self.native(verb) for verb in VERBS},
-            "with_ranges": with_ranges,
-            "has_all_passes": self.has_all_passes.ctypes.data,
-            "image": self.image.ctypes.data,
-            "image_bytes": self.image.nbytes,
-            "copies": self.copies.ctypes.data,
-        }
+    def configure(self, chip, config, launches, with_ranges):
+        self.chip, self.sums = chip, np.zeros(launches)
+        verbs = "wait", "start", "push", "pop", "stop", "decode"
+        calls = {verb: self.native(verb, self.actions.get(verb, int)) for verb in verbs}
+        return calls | {"with_ranges": with_ranges}
+
+    def setting(self, launch, pass_index):
+        return self.native("set", lambda: setattr(self, "current", (launch, pass_index)))
+
+    def decode(self):
+        self.sums[self.current[0]] += self.current[1] + 1
 
     def close(self):
         self.calls.append("disable")
 
-    def native(self, verb):
+    def native(self, verb, action):
         def function(struct):
             self.calls.append(verb)
-            self.image[0] = self.calls.count("start") if verb == "decode" else np.nan
-            return (verb == "start" and self.on_start()) or 0
+            return action() or 0
 
         self.functions.append(ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(function))
         return {"function": address(self.functions[-1]), "parameters": 0}
 
-    def values(self, kernels):
-        return np.outer(self.copies[:kernels], np.ones(len(self.chip.chosen)))
+    def values(self):
+        return np.outer(self.sums, np.ones(len(self.chip.chosen)))
 
 
 def seen(*launches, graph_id=0):
@@ -107,10 +109,10 @@ def test_the_longest_launches_are_replayed_and_every_kernel_has_one(gpu):
     )
     assert rows["duration_ns"].tolist() == [*range(1069, 1100), 1]
     assert notes == ("Metrics are from the 32 longest of 101 launches.",)
-    assert profiler.calls == [*(["start", "stop", "decode", "clear"] * 32)[:-1], "disable"]
+    assert profiler.calls == [*ONE_LAUNCH * 32 * PASSES, "disable"]
     assert by_kernel(rows)["small"] == {
-        "compute_fraction": 0.32,
-        "sm_active_fraction": 0.32,
+        "compute_fraction": 0.06,
+        "sm_active_fraction": 0.06,
         "stall_barrier_fraction": 0.5,
     }
     assert gpu.subscribers == 0
@@ -128,10 +130,22 @@ def test_nothing_is_replayed_after_a_launch_that_was_not_foreseen(gpu, surprise)
         gpu.launch("a")
 
     profiler = FakeProfiler()
-    rows, [note] = replay(call, CONTEXT, [CYCLES], seen(("a", 5), ("a", 6)))
-    assert rows.tolist() == [("a", 5, 1.0)]
-    assert profiler.calls.count("start") == 1
-    assert surprise in note
+    with pytest.raises(cm.UnavailableError, match=surprise):
+        replay(call, CONTEXT, [CYCLES], seen(("a", 5), ("a", 6)))
+    assert profiler.calls == [*ONE_LAUNCH, "disable"]
+
+
+@isolated(CLASSIC)
+def test_a_launch_that_one_call_lacks_gets_no_metrics(gpu):
+    def call():
+        gpu.launch("ours")
+        gpu.launch("a", counts.pop())
+
+    profiler, counts = FakeProfiler(), [2, 1, 2]
+    rows, [note] = replay(call, CONTEXT, [CYCLES], seen(("a", 5), ("a", 6)), ["ours"])
+    assert (rows.tolist(), counts) == ([("a", 5, 6.0)], [])
+    assert profiler.calls.count("start") == 4
+    assert "the same kernels in every call" in note
 
 
 @isolated(CLASSIC)
@@ -141,9 +155,9 @@ def test_another_threads_copy_waits_for_a_replay(gpu):
         profiler.calls.append("copied")
 
     thread = threading.Thread(target=copy)
-    profiler = FakeProfiler(on_start=lambda: thread.start() or time.sleep(0.05))
+    profiler = FakeProfiler(on_start=lambda: thread.start() or time.sleep(0.05), passes=1)
     replay(lambda: (gpu.launch("a"), thread.join()), CONTEXT, True, seen(("a", 5)))
-    assert profiler.calls == ["start", "stop", "decode", "copied", "disable"]
+    assert profiler.calls == [*ONE_LAUNCH, "copied", "disable"]
 
 
 @pytest.mark.parametrize(
@@ -163,11 +177,9 @@ def test_a_graph_or_a_collective_is_refused_without_another_call(kernels, reason
 def test_a_running_monitor_refuses_and_one_that_starts_meanwhile_comes_first(gpu):
     profiler, monitor, kernels = FakeProfiler(), cm.Monitor(), seen(("a", 5), ("a", 6))
     cm.listen()
-    rows, [note] = replay(
-        lambda: (gpu.launch("a"), monitor.start(), gpu.launch("a")), CONTEXT, True, kernels
-    )
-    assert (len(rows), profiler.calls[-1]) == (1, "disable")
-    assert "a monitor or another profiler started" in note
+    with pytest.raises(cm.UnavailableError, match="a monitor or another profiler started"):
+        replay(lambda: (gpu.launch("a"), monitor.start(), gpu.launch("a")), CONTEXT, True, kernels)
+    assert profiler.calls == [*ONE_LAUNCH, "disable"]
     with pytest.raises(cm.UnavailableError, match="a monitor is running"):
         replay(pytest.fail, CONTEXT, True, kernels)
     trace = monitor.stop()
@@ -188,15 +200,11 @@ def test_so_does_torch_profiler(gpu, tmp_path):
 
 
 @isolated(CUPTI_12)
-def test_an_old_cupti_gets_a_range_around_each_launch_which_must_have_all_passes(gpu):
+def test_an_old_cupti_gets_a_range_around_each_launch(gpu):
     profiler, kernels = FakeProfiler(), seen(("a", 5), ("a", 5))
     assert len(replay(lambda: gpu.launch("a", 2), CONTEXT, True, kernels).rows) == 2
-    assert profiler.calls == [*VERBS, *VERBS[:-1], "disable"]
-    profiler = FakeProfiler()
-    profiler.has_all_passes[0] = False
-    with pytest.raises(cm.UnavailableError, match="NOT_SUPPORTED"):
-        replay(lambda: gpu.launch("a", 2), CONTEXT, True, kernels)
-    assert profiler.calls == [*VERBS[:4], "disable"]
+    each = ["wait", "set", "start", "push", "wait", "pop", "stop", "decode"]
+    assert profiler.calls == [*each * 2 * PASSES, "disable"]
 
 
 @isolated(CLASSIC)
@@ -207,7 +215,7 @@ def test_a_failure_leaves_nothing_behind(gpu):
     profiler = FakeProfiler(on_start=lambda: Result.ERROR_INSUFFICIENT_PRIVILEGES)
     with pytest.raises(cm.UnavailableError, match="CAP_SYS_ADMIN"):
         replay(lambda: gpu.launch("a", 2), CONTEXT, True, seen(("a", 5), ("a", 5)))
-    assert profiler.calls == ["start", "disable"]
+    assert profiler.calls == ["wait", "set", "start", "disable"]
     profiler = FakeProfiler()
     with pytest.raises(ZeroDivisionError):
         replay(lambda: 1 / 0, CONTEXT, True, seen(("a", 5)))

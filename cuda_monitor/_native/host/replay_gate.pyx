@@ -1,15 +1,15 @@
 # distutils: language = c++
 """The callback that keeps the range profiler off, except around the launches that were chosen.
 
-A replay saves the device's memory, runs a kernel many times, and restores the memory in between.
-That destroys the context if the launch is a graph, hangs if it is a collective, and would undo
-whatever another thread writes meanwhile. So one thread at a time passes this gate to give the GPU
-work, and after any launch that was not foreseen, nothing more is replayed.
+Profiling destroys the context if the launch is a graph, and counts whatever else the GPU does
+meanwhile. So one thread at a time passes this gate to give the GPU work, and after any launch that
+was not foreseen, nothing more is profiled.
 """
 
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport uint32_t
 from libc.stdlib cimport free
-from libc.string cimport memcpy, strncmp
+from libc.string cimport strncmp
+from libcpp.map cimport map as ordered_map
 from libcpp.set cimport set as ordered_set
 from libcpp.string cimport string
 from libcpp.unordered_map cimport unordered_map
@@ -44,16 +44,15 @@ cdef struct ProfilerCall:
 
 cdef struct NativeProfiler:
     bint with_ranges  # See `Quirk.NO_AUTOMATIC_RANGES`.
+    ProfilerCall wait  # For the GPU to be idle.
     ProfilerCall start
     ProfilerCall push
     ProfilerCall pop
     ProfilerCall stop
-    size_t has_all_passes  # The address of a byte that `stop` sets.
     ProfilerCall decode
-    ProfilerCall clear
-    size_t image  # The counters of one kernel.
-    size_t image_bytes
-    size_t copies  # Room for an image of each chosen launch.
+
+
+ctypedef pair[string, size_t] NamedLaunch
 
 
 cdef pthread_mutex_t lock
@@ -70,8 +69,8 @@ cdef bint is_replaying
 cdef abi.CUcontext context
 cdef ordered_set[uint32_t] kernel_calls, graph_calls
 cdef unordered_map[string, size_t] launch_counts
-cdef ordered_set[pair[string, size_t]] chosen
-cdef vector[pair[string, size_t]] replayed
+cdef ordered_map[NamedLaunch, ProfilerCall] chosen
+cdef vector[NamedLaunch] replayed
 cdef NativeProfiler profiler
 cdef string unforeseen
 cdef abi.CUptiResult failure
@@ -94,29 +93,43 @@ def open_gate(kernel_launches, graph_launches, names):
     atomic_set(&is_watching, True)
 
 
-def choose(size_t in_context, launches, NativeProfiler native):
-    """Replay some launches, each a kernel's name and the count of its earlier ones from now on."""
+def begin_pass(size_t in_context, dict launches, NativeProfiler native):
+    """Profile some launches, each a kernel's name and the count of its earlier ones from now on.
+
+    Each maps to the call that configures the profiler for it.
+    """
     global context, chosen, profiler
-    cdef ordered_set[pair[string, size_t]] wanted = launches
-    replayed.reserve(wanted.size())
+    cdef ordered_map[NamedLaunch, ProfilerCall] wanted = launches
     with nogil:
         wait_for_turn()
         context, chosen, profiler = <abi.CUcontext>in_context, wanted, native
+        replayed.clear()
+        replayed.reserve(wanted.size())
         for entry in launch_counts:
             launch_counts[entry.first] = 0
         leave()
 
 
-def close_gate():
-    """Wait for the thread in the gate, and let all pass from now on.
+def end_pass():
+    """Wait for the thread in the gate, and profile nothing until the next pass.
 
-    Returns the launches that were replayed, the name of what was not foreseen, and CUPTI's result.
+    Returns the launches that were profiled, the name of what was not foreseen, and CUPTI's result.
     """
+    cdef string halted_by
+    with nogil:
+        wait_for_turn()
+        chosen.clear()
+        halted_by = unforeseen
+        leave()
+    return replayed, halted_by, <int>failure
+
+
+def close_gate():
+    """Wait for the thread in the gate, and let all pass from now on."""
     with nogil:
         wait_for_turn()
         atomic_set(&is_watching, False)
         leave()
-    return replayed, unforeseen, <int>failure
 
 
 cdef void on_call(
@@ -150,7 +163,7 @@ cdef void on_kernel(const abi.CUpti_CallbackData* call) noexcept nogil:
     cdef const char* symbol = call.symbolName if call.symbolName else call.functionName
     cdef bint is_mangled = strncmp(symbol, "_Z", 2) == 0
     cdef char* readable = demangle(symbol, NULL, NULL, NULL) if is_mangled else NULL
-    cdef pair[string, size_t] launch
+    cdef NamedLaunch launch
     launch.first = <const char*>readable if readable else symbol
     free(readable)
     if not launch_counts.count(launch.first):
@@ -158,7 +171,9 @@ cdef void on_kernel(const abi.CUpti_CallbackData* call) noexcept nogil:
         return
     launch.second = launch_counts[launch.first]
     launch_counts[launch.first] += 1
-    if call.context == context and chosen.count(launch) and succeeds(profiler.start):
+    if call.context != context or not chosen.count(launch):
+        return
+    if succeeds(profiler.wait) and succeeds(chosen[launch]) and succeeds(profiler.start):
         if profiler.with_ranges and not succeeds(profiler.push):
             succeeds(profiler.stop)
             return
@@ -173,32 +188,21 @@ cdef void halt(const char* name) noexcept nogil:
 
 
 cdef void keep_counters() noexcept nogil:
-    cdef size_t size = profiler.image_bytes
-    cdef uint8_t* copy = <uint8_t*>profiler.copies + (replayed.size() - 1) * size
+    succeeds(profiler.wait)
     if profiler.with_ranges:
         succeeds(profiler.pop)
-    # A named range that waits for more passes would mix the counters of several launches.
-    if succeeds(profiler.stop) and profiler.with_ranges:
-        if not (<const uint8_t*>profiler.has_all_passes)[0]:
-            fail(abi.CUPTI_ERROR_NOT_SUPPORTED)
-    if not failure and succeeds(profiler.decode):
-        memcpy(copy, <void*>profiler.image, size)
-        if replayed.size() < chosen.size():
-            succeeds(profiler.clear)
+    if succeeds(profiler.stop) and not failure:
+        succeeds(profiler.decode)
 
 
 cdef bint succeeds(ProfilerCall call) noexcept nogil:
+    """After a failure, nothing more is profiled."""
+    global failure
     cdef abi.CUptiResult result = (<ProfilerFunction>call.function)(<void*>call.parameters)
     if result:
-        fail(result)
+        failure = result
+        atomic_set(&is_watching, False)
     return not result
-
-
-cdef void fail(abi.CUptiResult result) noexcept nogil:
-    """After a failure, nothing more is replayed."""
-    global failure
-    failure = result
-    atomic_set(&is_watching, False)
 
 
 cdef void wait_for_turn() noexcept nogil:

@@ -39,6 +39,12 @@ def available_counters(name: str, **where: int) -> Image:
     return image
 
 
+def count_passes(config: Image) -> int:
+    """How many passes a configuration needs to read all of its counters."""
+    name = "cuptiProfilerHostGetNumOfPasses"
+    return int(call(name, configImageSize=len(config), pConfigImage=config).numOfPasses)
+
+
 class ChipMetrics:
     """The metrics of one chip, for the range profiler or for PM sampling. Close it after use."""
 

@@ -1,4 +1,4 @@
-"""The range profiler, which replays a kernel until it has read all the counters of its metrics."""
+"""The range profiler, which reads a kernel's counters a few at a time, in several passes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cuda_monitor.cupti.profiler.host import ChipMetrics, Image
 
 
 class RangeProfiler:
-    """The profiler of one context. It replays every kernel between a start and a stop."""
+    """The profiler of one context. It measures every kernel between a start and a stop."""
 
     def __init__(self, context: int) -> None:
         made = call("cuptiRangeProfilerEnable", ctx=context)
@@ -25,14 +25,13 @@ class RangeProfiler:
         call("cuptiRangeProfilerDisable", **self._profiler)
 
     def configure(
-        self, metrics: ChipMetrics, config: Image, kernels: int, *, with_ranges: bool
+        self, metrics: ChipMetrics, config: Image, launches: int, *, with_ranges: bool
     ) -> dict[str, object]:
-        """Get ready for so many kernels, and return what a callback needs to profile each.
+        """Get ready for so many launches, and return what a callback needs to profile any of them.
 
-        CUPTI's image holds one kernel. The callback copies it, and clears it for the next.
         `with_ranges` has it put a named range around each.
         """
-        self._metrics = metrics
+        self._metrics, self._config = metrics, config
         size = call(
             "cuptiRangeProfilerGetCounterDataSize",
             **self._profiler,
@@ -41,44 +40,46 @@ class RangeProfiler:
             maxNumOfRanges=1,
             maxNumRangeTreeNodes=1,
         ).counterDataSize
-        image, self._copies = np.zeros(size, np.uint8), np.zeros((kernels, size), np.uint8)
-        to_clear = {"counterDataSize": size, "pCounterData": image}
-        call("cuptiRangeProfilerCounterDataImageInitialize", **self._profiler, **to_clear)
-        settings = call(
-            "cuptiRangeProfilerSetConfig",
-            **self._profiler,
-            configSize=len(config),
-            pConfig=config,
-            counterDataImageSize=size,
-            pCounterDataImage=image,
-            range=api.CUPTI_AutoRange,
-            replayMode=api.CUPTI_KernelReplay,
-            maxRangesPerPass=1,
-            numNestingLevels=1,
-            minNestingLevel=1,
-            targetNestingLevel=1,
-        )
-        self._kept.append(settings)
-        stop = self._native("cuptiRangeProfilerStop")
-        all_passes_at = api.CUpti_RangeProfiler_Stop_Params.isAllPassSubmitted.offset
+        self._images = [np.zeros(size, np.uint8) for _ in range(launches)]
+        for image in self._images:
+            call(
+                "cuptiRangeProfilerCounterDataImageInitialize",
+                **self._profiler,
+                counterDataSize=size,
+                pCounterData=image,
+            )
+        synchronize = ctypes.CDLL("libcuda.so.1").cuCtxSynchronize
         return {
             "with_ranges": with_ranges,
+            "wait": {"function": address(synchronize), "parameters": 0},
             "start": self._native("cuptiRangeProfilerStart"),
             "push": self._native("cuptiRangeProfilerPushRange", pRangeName=b"kernel"),
             "pop": self._native("cuptiRangeProfilerPopRange"),
-            "stop": stop,
-            "has_all_passes": stop["parameters"] + all_passes_at,
+            "stop": self._native("cuptiRangeProfilerStop"),
             "decode": self._native("cuptiRangeProfilerDecodeData"),
-            "clear": self._native("cuptiRangeProfilerCounterDataImageInitialize", **to_clear),
-            "image": image.ctypes.data,
-            "image_bytes": size,
-            "copies": self._copies.ctypes.data,
         }
 
-    def values(self, kernels: int) -> NDArray[np.float64]:
-        """The metrics of the first kernels, a row for each. One that was not measured has NaN."""
-        values = np.full((kernels, len(self._metrics.chosen)), np.nan)
-        for row, image in zip(values, self._copies, strict=False):
+    def setting(self, launch: int, pass_index: int) -> dict[str, int]:
+        """The call that has one pass's counters added to those of a launch."""
+        return self._native(
+            "cuptiRangeProfilerSetConfig",
+            configSize=len(self._config),
+            pConfig=self._config,
+            counterDataImageSize=len(self._images[launch]),
+            pCounterDataImage=self._images[launch],
+            range=api.CUPTI_AutoRange,
+            replayMode=api.CUPTI_UserReplay,
+            maxRangesPerPass=1,
+            numNestingLevels=1,
+            minNestingLevel=1,
+            passIndex=pass_index,
+            targetNestingLevel=1,
+        )
+
+    def values(self) -> NDArray[np.float64]:
+        """The metrics of the launches, a row for each. One that was not measured has NaN."""
+        values = np.full((len(self._images), len(self._metrics.chosen)), np.nan)
+        for row, image in zip(values, self._images, strict=True):
             if call(
                 "cuptiRangeProfilerGetCounterDataInfo",
                 pCounterDataImage=image,

@@ -16,7 +16,7 @@ from cuda_monitor.display.shapes import with_columns
 from cuda_monitor.display.table import Table
 from cuda_monitor.recording import profiling
 from cuda_monitor.recording.bench import hot_lines
-from cuda_monitor.recording.bench.separator import Separator
+from cuda_monitor.recording.bench.separator import READING_KERNEL, Separator
 
 _RESOURCES = {
     "registers": 0,
@@ -56,7 +56,7 @@ def profile(
 
         def call_to_its_end() -> None:
             if cold_l2:
-                separator.mark()
+                separator.empty_cache()
             call()
             separator.drain()
 
@@ -68,7 +68,9 @@ def profile(
             except UnavailableError as error:
                 no_lines.append(str(error))
         try:
-            replay = profiling.replay(call_to_its_end, context, metrics, timed.launches)
+            replay = profiling.replay(
+                call_to_its_end, context, metrics, timed.launches, [READING_KERNEL]
+            )
         except UnavailableError as error:  # Any lack of lines has the same cause.
             return KernelProfile(lines=lines, notes=(str(error),))
     return KernelProfile(profiling.by_kernel(replay.rows), lines, (*replay.notes, *no_lines))

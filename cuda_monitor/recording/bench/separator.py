@@ -7,6 +7,7 @@ well the host's clock agrees with the GPU's.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,18 +19,32 @@ from cuda_monitor._support import import_optional
 _MARKER_SIZES = itertools.cycle(range(16 * 1_709, 16 * 9_999, 32))
 """Each has its own, as a function that is being timed may start an autotuner that times others."""
 _BUS_ID_BYTES = 32
-_EMPTY_KERNEL = b"""
+_SECTOR_BYTES, _BLOCK_THREADS = 32, 256
+READING_KERNEL = "cuda_monitor_read"
+_KERNELS = b"""
 .version 7.0
 .target sm_70
 .address_size 64
 .visible .entry cuda_monitor_empty() { ret; }
+.visible .entry cuda_monitor_read(.param .u64 memory) {
+    .reg .u32 block, threads, thread, value;
+    .reg .u64 address;
+    ld.param.u64 address, [memory];
+    mov.u32 block, %ctaid.x;
+    mov.u32 threads, %ntid.x;
+    mov.u32 thread, %tid.x;
+    mad.lo.u32 thread, block, threads, thread;
+    mad.wide.u32 address, thread, 32, address;
+    ld.volatile.global.u32 value, [address];
+    ret;
+}
 \0"""
 
 
 class Separator:
     """Drains the contexts in use, and runs the marker in the first of them."""
 
-    _loaded_kernel = 0
+    _library = 0
 
     def __init__(self, cold_l2: bool) -> None:
         self._driver = import_optional("cuda.bindings.driver", "cuda-bindings", "bench()")
@@ -77,7 +92,19 @@ class Separator:
         """Their records show the local memory that every kernel has, from which spills are told."""
         for context in self._devices.values():
             with self._inside(context), suppress(UnavailableError):  # It needs the PTX compiler.
-                self._call("cuLaunchKernel", self._empty_kernel(), *[1] * 6, 0, 0, 0, 0)
+                self._call(
+                    "cuLaunchKernel", self._kernel("cuda_monitor_empty"), *[1] * 6, 0, 0, 0, 0
+                )
+
+    def empty_cache(self) -> None:
+        """With `cold_l2`: evict the L2 cache, and leave nothing in it to be written back."""
+        self.mark()
+        blocks = self.size // (_SECTOR_BYTES * _BLOCK_THREADS)
+        arguments = (int(self._memory),), (ctypes.c_void_p,)
+        with self._inside(self._contexts[0]):
+            size = blocks, 1, 1, _BLOCK_THREADS, 1, 1
+            self._call("cuLaunchKernel", self._kernel(READING_KERNEL), *size, 0, 0, arguments, 0)
+            self._call("cuCtxSynchronize")
 
     def bus_ids(self) -> dict[int, str]:
         """Where each device in use is on the PCI bus."""
@@ -90,13 +117,12 @@ class Separator:
         with self._inside(context := self._devices.get(device, self._contexts[0])):
             yield int(context)
 
-    def _empty_kernel(self) -> int:
+    def _kernel(self, name: str) -> int:
         """It serves every context. It stays loaded, as unloading code can confuse CUPTI."""
-        if not Separator._loaded_kernel:
-            library = self._call("cuLibraryLoadData", _EMPTY_KERNEL, [], [], 0, [], [], 0)
-            kernel = self._call("cuLibraryGetKernel", library, b"cuda_monitor_empty")
-            Separator._loaded_kernel = int(kernel)
-        return Separator._loaded_kernel
+        if not Separator._library:
+            library = self._call("cuLibraryLoadData", _KERNELS, [], [], 0, [], [], 0)
+            Separator._library = int(library)
+        return int(self._call("cuLibraryGetKernel", Separator._library, name.encode()))
 
     def _find_contexts(self, cleanup: ExitStack) -> list[Any]:
         """The current context and every active primary one; failing those, device 0's."""

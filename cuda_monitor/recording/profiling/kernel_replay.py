@@ -1,13 +1,16 @@
-"""Calls a function once, and has the range profiler replay its longest kernels."""
+"""Calls a function once for each pass of the range profiler, which measures its longest kernels.
+
+CUPTI could replay each kernel by itself, within one call. But it then saves and restores the
+device's memory, and so every pass would find the L2 cache full of that in place of its own data.
+"""
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from itertools import compress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +25,13 @@ from cuda_monitor.cupti import Subscriber, _calls, _driver, library
 from cuda_monitor.cupti._enums import ActivityKind, CallbackDomain
 from cuda_monitor.cupti._values import check
 from cuda_monitor.cupti.profiler import api
-from cuda_monitor.cupti.profiler.host import ChipMetrics, available_counters, chip_name
+from cuda_monitor.cupti.profiler.host import (
+    ChipMetrics,
+    Image,
+    available_counters,
+    chip_name,
+    count_passes,
+)
 from cuda_monitor.cupti.profiler.ranges import RangeProfiler
 from cuda_monitor.cupti.quirks import Quirk
 from cuda_monitor.recording.profiling import metrics as catalog
@@ -31,7 +40,7 @@ from cuda_monitor.recording.session.callbacks import LEAVING_PATIENCE, switch
 from cuda_monitor.tables import Rows
 
 MOST_LAUNCHES = 32
-"""Each replay takes a tenth of a second or more."""
+"""Each takes tens of milliseconds in every pass."""
 
 Launch = tuple[str, int]
 """A kernel's name, and how often the same call has launched that kernel before."""
@@ -45,37 +54,46 @@ class ReplayedKernels(NamedTuple):
 
 
 def replay(
-    call: Callable[[], object], context: int, metrics: bool | Sequence[str], seen: Rows
+    call: Callable[[], object],
+    context: int,
+    metrics: bool | Sequence[str],
+    seen: Rows,
+    ignored: Iterable[str] = (),
 ) -> ReplayedKernels:
-    """Run `call` once, and collect metrics for its kernels in the current context.
+    """Run `call` several times, and collect metrics for its kernels in the current context.
 
     `seen` has the kernels of earlier calls, in order, with `name`, `graph_id`, `duration_ns` and
-    `call`. Raises `UnavailableError`, with one line for the user, if nothing can be replayed.
+    `call`. `ignored` names any others that it launches. Raises `UnavailableError`, with one line
+    for the user, if nothing can be measured.
     """
     require_safe(seen)
     durations = _launches(seen[seen["call"] == seen["call"][-1]])
     chosen = _longest(durations)
-    profile = _GatedProfile()
-    with sole_use(profile.recall):
-        try:
-            profile.begin(context, metrics, set(seen["name"]), chosen)
-            call()
-        finally:
-            profile.end()
+    profile = _GatedProfile(context, chosen)
+    try:
+        with sole_use(profile.recall):
+            try:
+                profile.begin(metrics, {*seen["name"], *ignored})
+                while profile.begin_pass():
+                    call()
+                    profile.end_pass()
+            finally:
+                profile.end()
+    except CuptiError as error:
+        profile.failure = error
     if profile.failure:
         raise UnavailableError(explain(profile.failure)) from profile.failure
-    if not profile.replayed:
-        reason = profile.reason or "the function did not launch the same kernels again"
-        raise UnavailableError(f"No kernel was profiled, since {reason}.")
+    if not profile.measured:
+        raise UnavailableError(f"No kernel was profiled, since {profile.reason}.")
 
     notes = []
-    if profile.reason and len(profile.replayed) < len(chosen):
+    if len(profile.measured) < len(chosen):
         notes.append(f"Some kernels were not profiled, since {profile.reason}.")
     elif len(chosen) < len(durations):
         notes.append(f"Metrics are from the {len(chosen)} longest of {len(durations):,} launches.")
     rows = rows_of(
-        name=np.array([name for name, _ in profile.replayed], object),
-        duration_ns=np.array([durations[launch] for launch in profile.replayed]),
+        name=np.array([name for name, _ in profile.measured], object),
+        duration_ns=np.array([durations[launch] for launch in profile.measured]),
         **(catalog.usual_columns(profile.values) if metrics is True else profile.values),
     )
     return ReplayedKernels(rows, tuple(notes))
@@ -106,24 +124,12 @@ def require_safe(seen: Rows) -> None:
         )
     elif name := next(filter(kernel_operation, dict.fromkeys(seen["name"])), None):
         reason = (
-            f"the function communicates ({printable(short_name(name))}), and replaying that would"
+            f"the function communicates ({printable(short_name(name))}), and profiling that could"
             " hang the other ranks. Measure its computation alone"
-        )
-    elif _has_peers():
-        reason = (
-            "other ranks can write to this GPU at any time, and a replay would undo that."
-            " Measure in a process without a process group"
         )
     else:
         return
     raise UnavailableError(f"No kernel was profiled, since {reason}.")
-
-
-def _has_peers() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    if not (distributed and distributed.is_available() and distributed.is_initialized()):
-        return False
-    return bool(distributed.get_world_size() > 1 and "nccl" in distributed.get_backend_config())
 
 
 def _launches(call: Rows) -> dict[Launch, int]:
@@ -147,27 +153,84 @@ def _longest(durations: dict[Launch, int]) -> list[Launch]:
     return list(dict.fromkeys([*first, *by_duration]))[:MOST_LAUNCHES]
 
 
+@cache
+def _available_counters(context: int, device: int) -> Image:
+    """Asking takes a tenth of a second."""
+    return available_counters("cuptiProfilerGetCounterAvailability", ctx=context)
+
+
 class _GatedProfile:
     """The range profiler behind its gate. Another thread may end it early."""
 
-    def __init__(self) -> None:
-        self.replayed: list[Launch] = []
+    def __init__(self, context: int, chosen: list[Launch]) -> None:
+        self.measured: list[Launch] = []
         self.values: dict[str, catalog.Values] = {}
         self.reason = ""
-        """Why it ended early, if it did."""
+        """Why some launches were not measured."""
         self.failure: CuptiError | None = None
+        self._context, self._chosen = context, chosen
+        self._wanted = {(name.encode(), count): n for n, (name, count) in enumerate(chosen)}
+        """The launches that every pass has had so far, and their positions among the chosen."""
+        self._passes = self._passes_done = 0
+        self._has_ended = False
         self._lock = threading.RLock()
         self._cleanup = ExitStack()
 
-    def begin(
-        self, context: int, metrics: bool | Sequence[str], known: set[str], chosen: list[Launch]
-    ) -> None:
+    def begin(self, metrics: bool | Sequence[str], known: set[str]) -> None:
         with self._lock:
-            try:
-                if not self.reason:
-                    self._begin(context, metrics, known, chosen)
-            except CuptiError as error:
-                raise UnavailableError(explain(error)) from error
+            if self._has_ended:
+                return
+            self._watch_launches(known)
+            device = _driver.device_in_use() or 0
+            chip = ChipMetrics(
+                api.CUPTI_PROFILER_TYPE_RANGE_PROFILER,
+                chip_name(device),
+                _available_counters(self._context, device),
+            )
+            self._cleanup.callback(chip.close)
+            if isinstance(metrics, bool):
+                self._names = catalog.usual(chip)
+            else:
+                self._names = catalog.named(chip, metrics)
+            config = chip.configure(self._names)
+            self._profiler = RangeProfiler(self._context)
+            self._cleanup.callback(self._profiler.close)
+            self._cleanup.callback(replay_gate.close_gate)
+            needs_ranges = Quirk.NO_AUTOMATIC_RANGES in library.load().quirks
+            self._native = self._profiler.configure(
+                chip, config, len(self._chosen), with_ranges=needs_ranges
+            )
+            self._passes = count_passes(config)
+
+    def begin_pass(self) -> bool:
+        """False if there is no more to do."""
+        with self._lock:
+            if self._has_ended or not self._wanted or self._passes_done == self._passes:
+                return False
+            settings = {
+                launch: self._profiler.setting(position, self._passes_done)
+                for launch, position in self._wanted.items()
+            }
+            replay_gate.begin_pass(self._context, settings, self._native)
+            return True
+
+    def end_pass(self) -> None:
+        with self._lock:
+            if self._has_ended:
+                return
+            replayed, unforeseen, result = replay_gate.end_pass()
+            check("Profiling a kernel", result)
+            if unforeseen:
+                name = printable(short_name(unforeseen.decode(errors="replace")))
+                self.reason = f"the process ran {name}, which the timed calls had not"
+            elif len(replayed) < len(self._wanted):
+                self.reason = "the function did not launch the same kernels in every call"
+            self._wanted = {launch: self._wanted[launch] for launch in replayed}
+            self._passes_done += 1
+            if self._passes_done == self._passes:
+                self._collect()
+            elif unforeseen:
+                self.end()
 
     def recall(self) -> None:
         with self._lock:
@@ -176,29 +239,11 @@ class _GatedProfile:
 
     def end(self) -> None:
         with self._lock:
+            self._has_ended = True
             try:
                 self._cleanup.close()
             except CuptiError as error:
                 self.failure = error
-
-    def _begin(
-        self, context: int, metrics: bool | Sequence[str], known: set[str], chosen: list[Launch]
-    ) -> None:
-        self._watch_launches(known)
-        chip = ChipMetrics(
-            api.CUPTI_PROFILER_TYPE_RANGE_PROFILER,
-            chip_name(_driver.device_in_use() or 0),
-            available_counters("cuptiProfilerGetCounterAvailability", ctx=context),
-        )
-        self._cleanup.callback(chip.close)
-        names = catalog.usual(chip) if isinstance(metrics, bool) else catalog.named(chip, metrics)
-        config = chip.configure(names)
-        profiler = RangeProfiler(context)
-        self._cleanup.callback(profiler.close)
-        needs_ranges = Quirk.NO_AUTOMATIC_RANGES in library.load().quirks
-        native = profiler.configure(chip, config, len(chosen), with_ranges=needs_ranges)
-        self._cleanup.callback(self._collect, profiler, names)
-        replay_gate.choose(context, [(name.encode(), count) for name, count in chosen], native)
 
     def _watch_launches(self, known: set[str]) -> None:
         subscriber = self._cleanup.enter_context(
@@ -215,15 +260,10 @@ class _GatedProfile:
         for number in _calls.gpu_work() | graph_calls:
             switch(subscriber, CallbackDomain.DRIVER_API, number, True)
 
-    def _collect(self, profiler: RangeProfiler, names: list[str]) -> None:
-        replayed, unforeseen, result = replay_gate.close_gate()
-        check("Replaying a kernel", result)
-        values = profiler.values(len(replayed))
-        measured = [not np.isnan(row).all() for row in values]
-        self.replayed = [(name.decode(), count) for name, count in compress(replayed, measured)]
-        self.values = dict(zip(names, values[np.array(measured, bool)].T, strict=True))
-        if not all(measured):
-            self.reason = f"CUPTI measured only {sum(measured)} of {len(replayed)} launches"
-        if unforeseen:
-            name = printable(short_name(unforeseen.decode(errors="replace")))
-            self.reason = f"the process ran {name}, which the timed calls had not"
+    def _collect(self) -> None:
+        values = self._profiler.values()
+        positions = [each for each in self._wanted.values() if not np.isnan(values[each]).all()]
+        self.measured = [self._chosen[position] for position in positions]
+        self.values = dict(zip(self._names, values[positions].T, strict=True))
+        if len(positions) < len(self._wanted):
+            self.reason = f"CUPTI measured only {len(positions)} of {len(self._wanted)} launches"
