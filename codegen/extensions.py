@@ -55,7 +55,7 @@ def cython_flags(options: Options) -> list[str]:
 
 def compiler_flags(options: Options) -> tuple[list[str], list[str]]:
     """The flags for compiling, and those for linking."""
-    compiling = ["-O0", "-g", "-UNDEBUG"] if options.debug else ["-O2", "-g0"]
+    compiling = ["-O0", "-g", "-UNDEBUG"] if options.debug else ["-O2", "-g0", "-fno-plt"]
     linking = ["-pthread"]
     if options.sanitize:
         linking.append(f"-fsanitize={options.sanitize}")

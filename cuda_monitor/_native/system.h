@@ -60,6 +60,15 @@ static void cm_copy_racing(uint8_t *to, const uint8_t *from, size_t size) {
     for (size_t i = 0; i < size / 4; i++) cm_store32(to + 4 * i, words[i]);
 }
 
+/* Any address will do. For x86-64, compilers ask only for a copy to read unless told the CPU. */
+static inline void cm_prefetch_to_write(const uint8_t *at) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw (%0)" : : "r"(at));
+#else
+    __builtin_prefetch(at, 1);
+#endif
+}
+
 /* Faulting pages in with one call is much cheaper than one fault each. Older kernels refuse. */
 static inline void cm_prefault(uint8_t *from, size_t size) {
 #ifdef MADV_POPULATE_WRITE

@@ -33,5 +33,6 @@ cdef extern from "cuda_monitor/_native/system.h" nogil:
     size_t atomic_add "cm_atomic_add" (size_t*, size_t)
     uint64_t peek "cm_peek" (const uint8_t*, size_t)
     void copy_racing "cm_copy_racing" (uint8_t* to, const uint8_t* source, size_t size)
+    void prefetch_to_write "cm_prefetch_to_write" (const uint8_t*)
     void prefault "cm_prefault" (uint8_t*, size_t)
     void prefer_huge_pages "cm_prefer_huge_pages" (uint8_t*, size_t)

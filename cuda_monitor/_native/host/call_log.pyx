@@ -4,6 +4,7 @@ They go into pool buffers with a layout of their own, and through the same decod
 add a column, add it to the record's struct and to its layout at the end of this file.
 """
 
+from libc.stdint cimport uint8_t
 from libc.string cimport memcpy
 from posix.unistd cimport getpid
 
@@ -16,6 +17,7 @@ from cuda_monitor._native.origins.current cimport current_origin
 from cuda_monitor._native.system cimport (
     atomic_get,
     atomic_set,
+    prefetch_to_write,
     pthread_mutex_lock,
     pthread_mutex_unlock,
 )
@@ -157,8 +159,11 @@ cdef void log_call(
     call.kind = abi.CUPTI_ACTIVITY_KIND_RUNTIME if is_runtime else abi.CUPTI_ACTIVITY_KIND_DRIVER
     call.end = now()
     if data.callbackSite == abi.CUPTI_API_ENTER:
+        # Another core has read that memory last, so fetching it would hold up the exit.
+        prefetch_to_write(thread.log_position)
+        prefetch_to_write(thread.log_position + sizeof(call))
         data.correlationData[0] = call.end
-        thread.call_origin = current_origin(False)
+        thread.call_origin = current_origin(thread, False)
         atomic_set(&slot.origin, thread.call_origin)
         atomic_set(&slot.start, call.end)
         atomic_set(&slot.kind_and_cbid, <size_t>call.kind << 32 | cbid)
@@ -174,7 +179,7 @@ cdef void log_call(
     call.result = (<const uint32_t*>data.functionReturnValue)[0] if data.functionReturnValue else 0
     call.thread_id = thread.id
     call.correlation_id = data.correlationId
-    append(queue, &call, sizeof(call))
+    thread.log_position = append(queue, &call, sizeof(call))
     atomic_set(&slot.thread_and_correlation, 0)
 
 
@@ -233,7 +238,9 @@ cdef void append_torch_event(const void* record, size_t size) noexcept nogil:
             append(<QueueState*>queue, record, size)
 
 
-cdef inline void append(QueueState* queue, const void* record, size_t size) noexcept nogil:
+cdef inline uint8_t* append(QueueState* queue, const void* record, size_t size) noexcept nogil:
+    """Returns where the next record is likely to go."""
+    cdef uint8_t* end = NULL
     pthread_mutex_lock(&queue.lock)
     if queue.call_log == NULL:
         queue.call_log = queue_acquire(queue)
@@ -241,11 +248,13 @@ cdef inline void append(QueueState* queue, const void* record, size_t size) noex
     if log:
         memcpy(log.data + log.filled, record, size)
         log.filled += size
+        end = log.data + log.filled
         if log.filled + LARGEST_RECORD > log.size:
             queue_submit_calls(queue)
     else:
         queue.dropped_calls += 1
     pthread_mutex_unlock(&queue.lock)
+    return end
 
 
 cdef tuple member(void* record, void* field, size_t size):

@@ -12,7 +12,7 @@ from cuda_monitor._native.host.call_log cimport (
     log_torch_events,
     prepare_call_log,
 )
-from cuda_monitor._native.origins.captures cimport follow_captures
+from cuda_monitor._native.origins.captures cimport follow_captures, updates_graph
 from cuda_monitor._native.system cimport atomic_get, atomic_set
 from cuda_monitor._native.workarounds.entry cimport on_driver_call, on_resource
 
@@ -78,7 +78,8 @@ cdef void on_callback(
     if is_runtime or domain == abi.CUPTI_CB_DOMAIN_DRIVER_API:
         if not is_runtime:
             on_driver_call(queue, cbid, call)
-            follow_captures(NULL, domain, cbid, details)
+            if updates_graph(cbid):
+                follow_captures(NULL, domain, cbid, details)
         if atomic_get(&is_logging[queue.index]):
             log_call(queue, is_runtime, cbid, call)
     elif domain == abi.CUPTI_CB_DOMAIN_RESOURCE:

@@ -7,22 +7,12 @@ relates the GPU's clock to the host's only once, so a jump would part kernels fr
 from libc.stdint cimport INT64_MAX
 from libc.stdlib cimport llabs
 
-from cuda_monitor._native.system cimport atomic_get, atomic_set, read_clock
+from cuda_monitor._native.system cimport atomic_set, read_clock
 
 cdef extern from "<time.h>":
-    int CLOCK_BOOTTIME
     int CLOCK_REALTIME
 
 cdef int64_t SMALLEST_STEP_NS = 100_000  # A smaller difference is the error of the readings.
-cdef size_t boot_time
-
-
-cdef int64_t now() noexcept nogil:
-    return read_clock(CLOCK_BOOTTIME) + unix_time_of_boot()
-
-
-cdef int64_t unix_time_of_boot() noexcept nogil:
-    return atomic_get(&boot_time)
 
 
 def now_ns():

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cuda_monitor._native.buffers.queue_state cimport QUEUES
 
@@ -34,6 +34,7 @@ cdef struct ThreadState:
     # The correlation id of the runtime call that it is in, or 0. Each subscriber hears other calls.
     uint32_t runtime_calls[QUEUES]
     uint32_t call_origin
+    uint8_t* log_position  # Only a hint of where its next call will be written.
     # For the driver calls that our callback makes.
     bint is_in_own_call  # The driver calls that it makes now are ours, not the program's.
     size_t own_calls_era

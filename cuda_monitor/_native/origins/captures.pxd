@@ -2,6 +2,17 @@ from libc.stdint cimport uint32_t
 
 from cuda_monitor._native.abi cimport CUpti_CallbackDomain
 
+cdef extern from "cupti_driver_cbid.h":
+    enum:
+        CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate
+        CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2
+
+
+cdef inline bint updates_graph(uint32_t driver_call) noexcept nogil:
+    return driver_call in (
+        CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate, CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2
+    )
+
 
 cdef void follow_captures(
     void* userdata, CUpti_CallbackDomain domain, uint32_t cbid, const void* details

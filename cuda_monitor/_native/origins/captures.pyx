@@ -28,11 +28,6 @@ cdef extern from "cupti_callbacks.h":
         abi.CUgraphNode node
         abi.CUgraphNode originalNode
 
-cdef extern from "cupti_driver_cbid.h":
-    enum:
-        CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate
-        CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2
-
 RESOURCE_CALLBACKS = (CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED)
 DRIVER_CALLBACKS = (
     CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate,
@@ -66,12 +61,9 @@ cdef void follow_captures(
 ) noexcept nogil:
     cdef const abi.CUpti_CallbackData* call = <const abi.CUpti_CallbackData*>details
     if domain == abi.CUPTI_CB_DOMAIN_DRIVER_API:
-        if cbid in (
-            CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate, CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2
-        ):
-            if call.callbackSite == abi.CUPTI_API_EXIT:
-                if not (<const int*>call.functionReturnValue)[0]:
-                    on_update(<void**>call.functionParams)
+        if updates_graph(cbid) and call.callbackSite == abi.CUPTI_API_EXIT:
+            if not (<const int*>call.functionReturnValue)[0]:
+                on_update(<void**>call.functionParams)
     elif domain == abi.CUPTI_CB_DOMAIN_NVTX:
         on_nvtx_call(cbid, details)
     elif domain == abi.CUPTI_CB_DOMAIN_RESOURCE:
@@ -89,7 +81,7 @@ cdef void on_node(CUpti_GraphData* graph, bint is_clone) noexcept nogil:
     if is_clone and abi.cuptiGetGraphNodeId(graph.originalNode, &original):
         return
     cdef ThreadState* thread = this_thread()
-    cdef NodeLabel label = NodeLabel(0 if is_clone else current_origin(True), 0, False)
+    cdef NodeLabel label = NodeLabel(0 if is_clone else current_origin(thread, True), 0, False)
     tree.lock()
     if is_clone:  # It was announced as a new node first, so that label is replaced, even by none.
         label = latest_label(original)

@@ -2,12 +2,7 @@
 
 from libc.string cimport strlen
 
-from cuda_monitor._native.host.thread_state cimport (
-    DEEPEST_OPERATOR,
-    OpenOperator,
-    ThreadState,
-    this_thread,
-)
+from cuda_monitor._native.host.thread_state cimport DEEPEST_OPERATOR, OpenOperator
 from cuda_monitor._native.origins cimport tree
 from cuda_monitor._native.origins.autograd cimport follow_autograd
 from cuda_monitor._native.origins.scope_history cimport add_scopes, enter_scope, mark_scopes
@@ -26,10 +21,9 @@ def turn(bint on):
     atomic_set(&is_on, on)
 
 
-cdef uint32_t current_origin(bint with_scopes) noexcept nogil:
+cdef uint32_t current_origin(ThreadState* thread, bint with_scopes) noexcept nogil:
     if not atomic_get(&is_on):
         return 0
-    cdef ThreadState* thread = this_thread()
     cdef uint32_t origin = follow_autograd(thread, current_stack(thread))
     cdef size_t depth = min(thread.operator_depth, <size_t>DEEPEST_OPERATOR)
     if with_scopes or depth:

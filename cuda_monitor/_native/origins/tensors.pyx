@@ -4,6 +4,7 @@ from libc.stdint cimport int8_t, int64_t
 
 from cuda_monitor._native.host.call_log cimport log_tensor
 from cuda_monitor._native.host.import_table cimport Redirection, redirect_imports
+from cuda_monitor._native.host.thread_state cimport this_thread
 from cuda_monitor._native.origins.current cimport current_origin
 from cuda_monitor._native.system cimport atomic_get, atomic_set
 
@@ -40,6 +41,6 @@ cdef void report(
     if atomic_get(&is_on):
         log_tensor(
             <size_t>address, size, allocated, reserved, device.index,
-            current_origin(False) if size > 0 else 0
+            current_origin(this_thread(), False) if size > 0 else 0
         )
     (<Report>atomic_get(&original))(address, size, allocated, reserved, device)
