@@ -22,12 +22,12 @@ def bench(fn, metrics=(WARPS,)):
 
 
 def with_a_surprise(gpu, surprise):
-    """A function that launches two kernels, and does something between them once it is profiled."""
+    """A function that does something between its costliest kernel and another once profiled."""
     calls = []
 
     def function():
         calls.append(None)
-        gpu.launch(grid=3, block=64)
+        gpu.launch(count=9, grid=3, block=64)
         if len(calls) > TIMED_CALLS:
             surprise()
         gpu.launch("second")
@@ -74,7 +74,7 @@ def test_each_launch_keeps_its_own_counters_over_many_passes():
 
 def test_another_threads_work_is_neither_counted_nor_lost():
     gpu = Gpu()
-    stream, has_ended, launches = gpu.new_stream(), threading.Event(), []
+    stream, has_ended, launches, calls = gpu.new_stream(), threading.Event(), [], []
     gpu.load("other")
 
     def keep_launching():
@@ -85,12 +85,12 @@ def test_another_threads_work_is_neither_counted_nor_lost():
     with counters_lock():
         thread.start()
         try:
-            timing = bench(lambda: (gpu.launch(count=4), time.sleep(0.005)))
+            timing = bench(lambda: calls.append((gpu.launch(count=4), time.sleep(0.005))))
         finally:
             has_ended.set()
             thread.join()
     assert timing.kernels[timing.kernels["name"] == "tiny"][WARPS].tolist() == [1], timing
-    assert gpu.count() == 4 * (TIMED_CALLS + 1) + len(launches)
+    assert gpu.count() == 4 * len(calls) + len(launches)
 
 
 def test_graphs_and_collectives_are_never_replayed():
@@ -116,7 +116,7 @@ def test_graphs_and_collectives_are_never_replayed():
         warps = dict(zip(timing.kernels["name"], timing.kernels[WARPS], strict=True))
         assert warps["tiny"] == 6
         assert np.isnan(warps["second"])
-        assert gpu.count() - before == 2 * (TIMED_CALLS + 1) + kernels
+        assert gpu.count() - before == 10 * (TIMED_CALLS + 1) + kernels
     graph.replay()
     assert_kernels_have_times(gpu)
 

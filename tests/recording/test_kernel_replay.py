@@ -18,7 +18,7 @@ from tests.standin.torch_profiler import Profile, import_torch
 
 CONTEXT = 1
 PASSES = 3
-ONE_LAUNCH = ["wait", "set", "start", "wait", "stop", "decode"]
+ONE_PASS = ["wait", "start", "wait", "stop", "decode"]
 CYCLES = "sm__cycles_active.sum"
 
 
@@ -51,7 +51,7 @@ class FakeChip:
 
 
 class FakeProfiler:
-    """Every metric of a launch is the sum of the numbers of the passes that it was in, from 1."""
+    """Every metric of a launch is the number of its passes, plus 10 for each earlier launch."""
 
     def __init__(self, result=Result.SUCCESS, on_start=lambda: None, passes=PASSES):
         self.calls, self.functions, self.result = [], [], result
@@ -64,17 +64,17 @@ class FakeProfiler:
         check("cuptiRangeProfilerEnable", self.result)
         return self
 
-    def configure(self, chip, config, launches, with_ranges):
-        self.chip, self.sums = chip, np.zeros(launches)
+    def configure(self, chip, config, with_ranges):
+        self.chip, self.value = chip, -10
         verbs = "wait", "start", "push", "pop", "stop", "decode"
         calls = {verb: self.native(verb, self.actions.get(verb, int)) for verb in verbs}
         return calls | {"with_ranges": with_ranges}
 
-    def setting(self, launch, pass_index):
-        return self.native("set", lambda: setattr(self, "current", (launch, pass_index)))
+    def begin_kernel(self):
+        self.value += 10 - self.value % 10
 
     def decode(self):
-        self.sums[self.current[0]] += self.current[1] + 1
+        self.value += 1
 
     def close(self):
         self.calls.append("disable")
@@ -88,7 +88,7 @@ class FakeProfiler:
         return {"function": address(self.functions[-1]), "parameters": 0}
 
     def values(self):
-        return np.outer(self.sums, np.ones(len(self.chip.chosen)))
+        return np.full(len(self.chip.chosen), float(self.value))
 
 
 def seen(*launches, graph_id=0):
@@ -107,12 +107,12 @@ def test_the_longest_launches_are_replayed_and_every_kernel_has_one(gpu):
     rows, notes = replay(
         lambda: (gpu.launch("_Z3bigi", 100), gpu.launch("small")), CONTEXT, True, kernels
     )
-    assert rows["duration_ns"].tolist() == [*range(1069, 1100), 1]
+    assert rows["duration_ns"].tolist() == [1099, 1, *range(1098, 1068, -1)]
     assert notes == ("Metrics are from the 32 longest of 101 launches.",)
-    assert profiler.calls == [*ONE_LAUNCH * 32 * PASSES, "disable"]
+    assert profiler.calls == [*ONE_PASS * 32 * PASSES, "disable"]
     assert by_kernel(rows)["small"] == {
-        "compute_fraction": 0.06,
-        "sm_active_fraction": 0.06,
+        "compute_fraction": 0.13,
+        "sm_active_fraction": 0.13,
         "stall_barrier_fraction": 0.5,
     }
     assert gpu.subscribers == 0
@@ -131,21 +131,34 @@ def test_nothing_is_replayed_after_a_launch_that_was_not_foreseen(gpu, surprise)
 
     profiler = FakeProfiler()
     with pytest.raises(cm.UnavailableError, match=surprise):
-        replay(call, CONTEXT, [CYCLES], seen(("a", 5), ("a", 6)))
-    assert profiler.calls == [*ONE_LAUNCH, "disable"]
+        replay(call, CONTEXT, [CYCLES], seen(("a", 6), ("a", 5)))
+    assert profiler.calls == [*ONE_PASS, "disable"]
 
 
 @isolated(CLASSIC)
-def test_a_launch_that_one_call_lacks_gets_no_metrics(gpu):
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [([3, 3, 3, 1, 2, 2, 2], [(6, 3.0), (4, 23.0)]), ([3, 3, 3, 3, 1], [(6, 3.0)])],
+    ids=["first", "later"],
+)
+def test_a_launch_that_a_call_lacks_gets_no_metrics(gpu, counts, expected):
     def call():
         gpu.launch("ours")
-        gpu.launch("a", counts.pop())
+        gpu.launch("a", counts.pop(0))
 
-    profiler, counts = FakeProfiler(), [2, 1, 2]
-    rows, [note] = replay(call, CONTEXT, [CYCLES], seen(("a", 5), ("a", 6)), ["ours"])
-    assert (rows.tolist(), counts) == ([("a", 5, 6.0)], [])
-    assert profiler.calls.count("start") == 4
+    FakeProfiler()
+    rows, [note] = replay(call, CONTEXT, [CYCLES], seen(("a", 6), ("a", 4), ("a", 5)), ["ours"])
+    assert (rows[["duration_ns", CYCLES]].tolist(), counts) == (expected, [])
     assert "the same kernels in every call" in note
+
+
+@isolated(CLASSIC)
+def test_a_slow_function_gets_its_longest_launch_only(gpu):
+    FakeProfiler()
+    kernel_replay._SECONDS = 0
+    rows, notes = replay(lambda: gpu.launch("a", 2), CONTEXT, [CYCLES], seen(("a", 5), ("a", 6)))
+    assert rows.tolist() == [("a", 6, 3.0)]
+    assert notes == ("Metrics are from the 1 longest of 2 launches.",)
 
 
 @isolated(CLASSIC)
@@ -157,7 +170,7 @@ def test_another_threads_copy_waits_for_a_replay(gpu):
     thread = threading.Thread(target=copy)
     profiler = FakeProfiler(on_start=lambda: thread.start() or time.sleep(0.05), passes=1)
     replay(lambda: (gpu.launch("a"), thread.join()), CONTEXT, True, seen(("a", 5)))
-    assert profiler.calls == [*ONE_LAUNCH, "copied", "disable"]
+    assert profiler.calls == [*ONE_PASS, "copied", "disable"]
 
 
 @pytest.mark.parametrize(
@@ -175,11 +188,11 @@ def test_a_graph_or_a_collective_is_refused_without_another_call(kernels, reason
 
 @isolated()
 def test_a_running_monitor_refuses_and_one_that_starts_meanwhile_comes_first(gpu):
-    profiler, monitor, kernels = FakeProfiler(), cm.Monitor(), seen(("a", 5), ("a", 6))
+    profiler, monitor, kernels = FakeProfiler(), cm.Monitor(), seen(("a", 6), ("a", 5))
     cm.listen()
     with pytest.raises(cm.UnavailableError, match="a monitor or another profiler started"):
         replay(lambda: (gpu.launch("a"), monitor.start(), gpu.launch("a")), CONTEXT, True, kernels)
-    assert profiler.calls == [*ONE_LAUNCH, "disable"]
+    assert profiler.calls == [*ONE_PASS, "disable"]
     with pytest.raises(cm.UnavailableError, match="a monitor is running"):
         replay(pytest.fail, CONTEXT, True, kernels)
     trace = monitor.stop()
@@ -203,7 +216,7 @@ def test_so_does_torch_profiler(gpu, tmp_path):
 def test_an_old_cupti_gets_a_range_around_each_launch(gpu):
     profiler, kernels = FakeProfiler(), seen(("a", 5), ("a", 5))
     assert len(replay(lambda: gpu.launch("a", 2), CONTEXT, True, kernels).rows) == 2
-    each = ["wait", "set", "start", "push", "wait", "pop", "stop", "decode"]
+    each = ["wait", "start", "push", "wait", "pop", "stop", "decode"]
     assert profiler.calls == [*each * 2 * PASSES, "disable"]
 
 
@@ -215,7 +228,7 @@ def test_a_failure_leaves_nothing_behind(gpu):
     profiler = FakeProfiler(on_start=lambda: Result.ERROR_INSUFFICIENT_PRIVILEGES)
     with pytest.raises(cm.UnavailableError, match="CAP_SYS_ADMIN"):
         replay(lambda: gpu.launch("a", 2), CONTEXT, True, seen(("a", 5), ("a", 5)))
-    assert profiler.calls == ["wait", "set", "start", "disable"]
+    assert profiler.calls == ["wait", "start", "disable"]
     profiler = FakeProfiler()
     with pytest.raises(ZeroDivisionError):
         replay(lambda: 1 / 0, CONTEXT, True, seen(("a", 5)))

@@ -1,5 +1,5 @@
 # distutils: language = c++
-"""The callback that keeps the range profiler off, except around the launches that were chosen.
+"""The callback that keeps the range profiler off, except around one chosen launch.
 
 Profiling destroys the context if the launch is a graph, and counts whatever else the GPU does
 meanwhile. So one thread at a time passes this gate to give the GPU work, and after any launch that
@@ -9,12 +9,10 @@ was not foreseen, nothing more is profiled.
 from libc.stdint cimport uint32_t
 from libc.stdlib cimport free
 from libc.string cimport strncmp
-from libcpp.map cimport map as ordered_map
 from libcpp.set cimport set as ordered_set
 from libcpp.string cimport string
 from libcpp.unordered_map cimport unordered_map
 from libcpp.utility cimport pair
-from libcpp.vector cimport vector
 
 from cuda_monitor._native cimport abi
 from cuda_monitor._native.host.thread_state cimport this_thread
@@ -69,8 +67,8 @@ cdef bint is_replaying
 cdef abi.CUcontext context
 cdef ordered_set[uint32_t] kernel_calls, graph_calls
 cdef unordered_map[string, size_t] launch_counts
-cdef ordered_map[NamedLaunch, ProfilerCall] chosen
-cdef vector[NamedLaunch] replayed
+cdef NamedLaunch chosen
+cdef bint is_awaited, was_profiled
 cdef NativeProfiler profiler
 cdef string unforeseen
 cdef abi.CUptiResult failure
@@ -83,28 +81,22 @@ def callback_address():
 
 def open_gate(kernel_launches, graph_launches, names):
     """Begin to watch. `names` are those of the kernels that are known to be harmless."""
-    global kernel_calls, graph_calls, launch_counts, failure
+    global kernel_calls, graph_calls, launch_counts, is_awaited, failure
     kernel_calls, graph_calls = kernel_launches, graph_launches
     launch_counts = dict.fromkeys(names, 0)
-    chosen.clear()
-    replayed.clear()
+    is_awaited = False
     unforeseen.clear()
     failure = abi.CUPTI_SUCCESS
     atomic_set(&is_watching, True)
 
 
-def begin_pass(size_t in_context, dict launches, NativeProfiler native):
-    """Profile some launches, each a kernel's name and the count of its earlier ones from now on.
-
-    Each maps to the call that configures the profiler for it.
-    """
-    global context, chosen, profiler
-    cdef ordered_map[NamedLaunch, ProfilerCall] wanted = launches
+def begin_pass(size_t in_context, NamedLaunch launch, NativeProfiler native):
+    """Profile a launch, which is a kernel's name and the count of its earlier ones from now on."""
+    global context, chosen, profiler, is_awaited, was_profiled
     with nogil:
         wait_for_turn()
-        context, chosen, profiler = <abi.CUcontext>in_context, wanted, native
-        replayed.clear()
-        replayed.reserve(wanted.size())
+        context, chosen, profiler = <abi.CUcontext>in_context, launch, native
+        is_awaited, was_profiled = True, False
         for entry in launch_counts:
             launch_counts[entry.first] = 0
         leave()
@@ -113,15 +105,15 @@ def begin_pass(size_t in_context, dict launches, NativeProfiler native):
 def end_pass():
     """Wait for the thread in the gate, and profile nothing until the next pass.
 
-    Returns the launches that were profiled, the name of what was not foreseen, and CUPTI's result.
+    Returns whether the launch was profiled, the name of what was not foreseen, and CUPTI's result.
     """
+    global is_awaited
     cdef string halted_by
     with nogil:
         wait_for_turn()
-        chosen.clear()
-        halted_by = unforeseen
+        is_awaited, halted_by = False, unforeseen
         leave()
-    return replayed, halted_by, <int>failure
+    return was_profiled, halted_by, <int>failure
 
 
 def close_gate():
@@ -159,7 +151,7 @@ cdef void on_call(
 
 
 cdef void on_kernel(const abi.CUpti_CallbackData* call) noexcept nogil:
-    global is_replaying
+    global is_replaying, was_profiled
     cdef const char* symbol = call.symbolName if call.symbolName else call.functionName
     cdef bint is_mangled = strncmp(symbol, "_Z", 2) == 0
     cdef char* readable = demangle(symbol, NULL, NULL, NULL) if is_mangled else NULL
@@ -171,14 +163,13 @@ cdef void on_kernel(const abi.CUpti_CallbackData* call) noexcept nogil:
         return
     launch.second = launch_counts[launch.first]
     launch_counts[launch.first] += 1
-    if call.context != context or not chosen.count(launch):
+    if not is_awaited or call.context != context or launch != chosen:
         return
-    if succeeds(profiler.wait) and succeeds(chosen[launch]) and succeeds(profiler.start):
+    if succeeds(profiler.wait) and succeeds(profiler.start):
         if profiler.with_ranges and not succeeds(profiler.push):
             succeeds(profiler.stop)
             return
-        is_replaying = True
-        replayed.push_back(launch)
+        is_replaying = was_profiled = True
 
 
 cdef void halt(const char* name) noexcept nogil:

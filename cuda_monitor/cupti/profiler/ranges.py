@@ -25,12 +25,9 @@ class RangeProfiler:
         call("cuptiRangeProfilerDisable", **self._profiler)
 
     def configure(
-        self, metrics: ChipMetrics, config: Image, launches: int, *, with_ranges: bool
+        self, metrics: ChipMetrics, config: Image, *, with_ranges: bool
     ) -> dict[str, object]:
-        """Get ready for so many launches, and return what a callback needs to profile any of them.
-
-        `with_ranges` has it put a named range around each.
-        """
+        """Return what a callback needs for a pass. With `with_ranges`, it names a range too."""
         self._metrics, self._config = metrics, config
         size = call(
             "cuptiRangeProfilerGetCounterDataSize",
@@ -40,14 +37,7 @@ class RangeProfiler:
             maxNumOfRanges=1,
             maxNumRangeTreeNodes=1,
         ).counterDataSize
-        self._images = [np.zeros(size, np.uint8) for _ in range(launches)]
-        for image in self._images:
-            call(
-                "cuptiRangeProfilerCounterDataImageInitialize",
-                **self._profiler,
-                counterDataSize=size,
-                pCounterData=image,
-            )
+        self._image = np.zeros(size, np.uint8)
         synchronize = ctypes.CDLL("libcuda.so.1").cuCtxSynchronize
         return {
             "with_ranges": with_ranges,
@@ -59,34 +49,38 @@ class RangeProfiler:
             "decode": self._native("cuptiRangeProfilerDecodeData"),
         }
 
-    def setting(self, launch: int, pass_index: int) -> dict[str, int]:
-        """The call that has one pass's counters added to those of a launch."""
-        return self._native(
+    def begin_kernel(self) -> None:
+        """Forget the counters so far. Call only between whole cycles of passes."""
+        call(
+            "cuptiRangeProfilerCounterDataImageInitialize",
+            **self._profiler,
+            counterDataSize=len(self._image),
+            pCounterData=self._image,
+        )
+        call(
             "cuptiRangeProfilerSetConfig",
+            **self._profiler,
             configSize=len(self._config),
             pConfig=self._config,
-            counterDataImageSize=len(self._images[launch]),
-            pCounterDataImage=self._images[launch],
+            counterDataImageSize=len(self._image),
+            pCounterDataImage=self._image,
             range=api.CUPTI_AutoRange,
             replayMode=api.CUPTI_UserReplay,
             maxRangesPerPass=1,
             numNestingLevels=1,
             minNestingLevel=1,
-            passIndex=pass_index,
             targetNestingLevel=1,
         )
 
-    def values(self) -> NDArray[np.float64]:
-        """The metrics of the launches, a row for each. One that was not measured has NaN."""
-        values = np.full((len(self._images), len(self._metrics.chosen)), np.nan)
-        for row, image in zip(values, self._images, strict=True):
-            if call(
-                "cuptiRangeProfilerGetCounterDataInfo",
-                pCounterDataImage=image,
-                counterDataImageSize=len(image),
-            ).numTotalRanges:
-                row[:] = self._metrics.evaluate(image, 1)
-        return values
+    def values(self) -> NDArray[np.float64] | None:
+        """The kernel's metrics after its last pass, or None if CUPTI did not measure it."""
+        found = call(
+            "cuptiRangeProfilerGetCounterDataInfo",
+            pCounterDataImage=self._image,
+            counterDataImageSize=len(self._image),
+        )
+        values = self._metrics.evaluate(self._image, min(found.numTotalRanges, 1))
+        return None if np.isnan(values).all() else values.ravel()
 
     def _native(self, name: str, **members: object) -> dict[str, int]:
         struct = parameters(name, **self._profiler, **members)

@@ -1,12 +1,14 @@
-"""Calls a function once for each pass of the range profiler, which measures its longest kernels.
+"""Measures a function's longest launches, by calling it for each launch and pass of the profiler.
 
 CUPTI could replay each kernel by itself, within one call. But it then saves and restores the
 device's memory, and so every pass would find the L2 cache full of that in place of its own data.
+Nor can launches share a call: CUPTI counts the passes itself, and mixes their counters.
 """
 
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -40,7 +42,8 @@ from cuda_monitor.recording.session.callbacks import LEAVING_PATIENCE, switch
 from cuda_monitor.tables import Rows
 
 MOST_LAUNCHES = 32
-"""Each takes tens of milliseconds in every pass."""
+_SECONDS = 30.0
+"""No further launch is begun after so long. A pass takes a call, and 40 ms besides."""
 
 Launch = tuple[str, int]
 """A kernel's name, and how often the same call has launched that kernel before."""
@@ -69,32 +72,38 @@ def replay(
     require_safe(seen)
     durations = _launches(seen[seen["call"] == seen["call"][-1]])
     chosen = _longest(durations)
-    profile = _GatedProfile(context, chosen)
+    profile, deadline = _GatedProfile(context), time.monotonic() + _SECONDS
+    measured: dict[Launch, catalog.Values] = {}
     try:
         with sole_use(profile.recall):
             try:
                 profile.begin(metrics, {*seen["name"], *ignored})
-                while profile.begin_pass():
-                    call()
-                    profile.end_pass()
+                for launch in chosen:
+                    if (values := profile.measure(launch, call)) is not None:
+                        measured[launch] = values
+                    if measured and time.monotonic() > deadline:
+                        break
             finally:
                 profile.end()
     except CuptiError as error:
         profile.failure = error
     if profile.failure:
         raise UnavailableError(explain(profile.failure)) from profile.failure
-    if not profile.measured:
+    if not measured:
         raise UnavailableError(f"No kernel was profiled, since {profile.reason}.")
 
     notes = []
-    if len(profile.measured) < len(chosen):
+    if profile.reason and len(measured) < len(chosen):
         notes.append(f"Some kernels were not profiled, since {profile.reason}.")
-    elif len(chosen) < len(durations):
-        notes.append(f"Metrics are from the {len(chosen)} longest of {len(durations):,} launches.")
+    elif len(measured) < len(durations):
+        notes.append(
+            f"Metrics are from the {len(measured)} longest of {len(durations):,} launches."
+        )
+    columns = dict(zip(profile.names, np.transpose([*measured.values()]), strict=True))
     rows = rows_of(
-        name=np.array([name for name, _ in profile.measured], object),
-        duration_ns=np.array([durations[launch] for launch in profile.measured]),
-        **(catalog.usual_columns(profile.values) if metrics is True else profile.values),
+        name=np.array([name for name, _ in measured], object),
+        duration_ns=np.array([durations[launch] for launch in measured]),
+        **(catalog.usual_columns(columns) if metrics is True else columns),
     )
     return ReplayedKernels(rows, tuple(notes))
 
@@ -162,16 +171,13 @@ def _available_counters(context: int, device: int) -> Image:
 class _GatedProfile:
     """The range profiler behind its gate. Another thread may end it early."""
 
-    def __init__(self, context: int, chosen: list[Launch]) -> None:
-        self.measured: list[Launch] = []
-        self.values: dict[str, catalog.Values] = {}
+    def __init__(self, context: int) -> None:
+        self.names: list[str] = []
         self.reason = ""
         """Why some launches were not measured."""
         self.failure: CuptiError | None = None
-        self._context, self._chosen = context, chosen
-        self._wanted = {(name.encode(), count): n for n, (name, count) in enumerate(chosen)}
-        """The launches that every pass has had so far, and their positions among the chosen."""
-        self._passes = self._passes_done = 0
+        self._context = context
+        self._passes = 0
         self._has_ended = False
         self._lock = threading.RLock()
         self._cleanup = ExitStack()
@@ -189,48 +195,46 @@ class _GatedProfile:
             )
             self._cleanup.callback(chip.close)
             if isinstance(metrics, bool):
-                self._names = catalog.usual(chip)
+                self.names = catalog.usual(chip)
             else:
-                self._names = catalog.named(chip, metrics)
-            config = chip.configure(self._names)
+                self.names = catalog.named(chip, metrics)
+            config = chip.configure(self.names)
             self._profiler = RangeProfiler(self._context)
             self._cleanup.callback(self._profiler.close)
             self._cleanup.callback(replay_gate.close_gate)
             needs_ranges = Quirk.NO_AUTOMATIC_RANGES in library.load().quirks
-            self._native = self._profiler.configure(
-                chip, config, len(self._chosen), with_ranges=needs_ranges
-            )
+            self._native = self._profiler.configure(chip, config, with_ranges=needs_ranges)
             self._passes = count_passes(config)
 
-    def begin_pass(self) -> bool:
-        """False if there is no more to do."""
-        with self._lock:
-            if self._has_ended or not self._wanted or self._passes_done == self._passes:
-                return False
-            settings = {
-                launch: self._profiler.setting(position, self._passes_done)
-                for launch, position in self._wanted.items()
-            }
-            replay_gate.begin_pass(self._context, settings, self._native)
-            return True
-
-    def end_pass(self) -> None:
-        with self._lock:
-            if self._has_ended:
-                return
-            replayed, unforeseen, result = replay_gate.end_pass()
-            check("Profiling a kernel", result)
-            if unforeseen:
-                name = printable(short_name(unforeseen.decode(errors="replace")))
-                self.reason = f"the process ran {name}, which the timed calls had not"
-            elif len(replayed) < len(self._wanted):
-                self.reason = "the function did not launch the same kernels in every call"
-            self._wanted = {launch: self._wanted[launch] for launch in replayed}
-            self._passes_done += 1
-            if self._passes_done == self._passes:
-                self._collect()
-            elif unforeseen:
-                self.end()
+    def measure(self, launch: Launch, call: Callable[[], object]) -> catalog.Values | None:
+        """The metrics of one of the launches that `call` makes. If None, `reason` tells why."""
+        values = None
+        for index in range(self._passes):
+            with self._lock:
+                if self._has_ended:
+                    return None
+                if not index:
+                    self._profiler.begin_kernel()
+                replay_gate.begin_pass(self._context, (launch[0].encode(), launch[1]), self._native)
+            call()
+            with self._lock:
+                if self._has_ended:
+                    return None
+                was_profiled, unforeseen, result = replay_gate.end_pass()
+                check("Profiling a kernel", result)
+                if not was_profiled:
+                    self.reason = "the function did not launch the same kernels in every call"
+                elif index == self._passes - 1 and (values := self._profiler.values()) is None:
+                    self.reason = "CUPTI gave no counters"
+                if unforeseen:
+                    name = printable(short_name(unforeseen.decode(errors="replace")))
+                    self.reason = f"the process ran {name}, which the timed calls had not"
+                # A cycle of passes that was cut short would spill into the next launch's.
+                if unforeseen or (index and not was_profiled):
+                    self.end()
+                if not was_profiled:
+                    return None
+        return values
 
     def recall(self) -> None:
         with self._lock:
@@ -259,11 +263,3 @@ class _GatedProfile:
         replay_gate.open_gate(_calls.kernel_launches(), graph_calls, names)
         for number in _calls.gpu_work() | graph_calls:
             switch(subscriber, CallbackDomain.DRIVER_API, number, True)
-
-    def _collect(self) -> None:
-        values = self._profiler.values()
-        positions = [each for each in self._wanted.values() if not np.isnan(values[each]).all()]
-        self.measured = [self._chosen[position] for position in positions]
-        self.values = dict(zip(self._names, values[positions].T, strict=True))
-        if len(positions) < len(self._wanted):
-            self.reason = f"CUPTI measured only {len(positions)} of {len(self._wanted)} launches"
