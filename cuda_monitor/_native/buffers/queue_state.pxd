@@ -33,6 +33,7 @@ cdef struct QueueState:
     bint shares  # All threads write to one buffer, the last that was lent.
     size_t portion  # How much of a shared buffer to lend.
     int64_t last_lent_at
+    bint follows_full  # The last one took over from one that was full, with no flush in between.
     size_t fixed_limit
     QueueHooks hooks
     Window* windows

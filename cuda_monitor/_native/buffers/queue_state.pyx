@@ -135,7 +135,7 @@ cdef size_t next_portion(QueueState* queue) noexcept nogil:
         queue.portion = min(2 * queue.portion, queue.pool.buffer_size)
     elif queue.last_lent_at and lasted > 4 * BRIEF_NS:
         queue.portion = queue.portion // (lasted // (2 * BRIEF_NS))
-    queue.last_lent_at = asked_at
+    queue.follows_full, queue.last_lent_at = queue.last_lent_at != 0, asked_at
     queue.portion = max(queue.portion // SMALLEST_PORTION, 1) * SMALLEST_PORTION
     return queue.portion
 
@@ -143,7 +143,8 @@ cdef size_t next_portion(QueueState* queue) noexcept nogil:
 cdef void note_unfilled(QueueState* queue, size_t filled) noexcept nogil:
     """A flush took the newest shared buffer back, so how long it lasted tells nothing."""
     queue.last_lent_at = 0
-    if filled < queue.portion // 8:  # CUPTI zeroes all of it, on the launching thread.
+    # CUPTI zeroes all of it, on the launching thread. But the end of a burst is no sign of a lull.
+    if filled < queue.portion // 8 and not queue.follows_full:
         queue.portion //= 2
 
 

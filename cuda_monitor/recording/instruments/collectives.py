@@ -49,6 +49,8 @@ class CollectiveInstrument(Instrument):
             earlier = where(earlier, earlier["correlation_id"] >= launched.min(initial=2**63))
         labels = replayed_nodes.labels(draft)
         labels = where(labels, labels["collective"] != 0)
+        if not (len(logged) or len(earlier) or len(labels)):
+            return
         texts = b"".join(map(tree.text, labels["collective"].tolist()))
         captured = _rows(np.frombuffer(texts, _CAPTURED_CALL), draft)
         captured["graph_node_id"] = labels["graph_node_id"]
