@@ -2,9 +2,9 @@
 
 python benchmarks/against_ncu.py [--rounds N]
     Run it from the repository's root, on an idle GPU with permission for its counters. It needs
-    torch, Triton and `ncu`. Each round starts one process for each tool. ncu is told to leave the
-    clocks and caches alone, as `bench` does, and to profile one launch of each kernel.
-    Metrics of memory depend on what each tool's replay leaves in the L2 cache.
+    torch, Triton and `ncu`. Each round starts one process for each tool. Both empty the caches
+    before each pass, which is ncu's default. ncu is told to leave the clocks alone, as `bench`
+    does, and to profile one launch of each kernel.
 """
 
 import argparse
@@ -23,7 +23,7 @@ METRICS = {
     "tensor": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
     "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
 }
-NCU = "ncu --profile-from-start off --cache-control none --clock-control none --csv --page raw"
+NCU = "ncu --profile-from-start off --clock-control none --csv --page raw"
 TOLERANCE = 0.05
 ROUNDING = 0.005
 """ncu prints two decimals."""
@@ -51,7 +51,7 @@ def work(tool):
 
         for function in functions:
             # A large matmul also has a memset, which comes after it in the table.
-            row = cm.bench(function, metrics=list(METRICS.values())).kernels[0]
+            row = cm.bench(function, cold_l2=True, metrics=list(METRICS.values())).kernels[0]
             values.append([float(row[metric]) for metric in METRICS.values()])
     print(json.dumps([time.perf_counter() - began, values]))
 

@@ -38,8 +38,16 @@ from cuda_monitor.cupti import library
 
 LAUNCHES = 100
 TARGET = 0.05
-COPIES = {"untouched": 12, "armed": 12, "library": 12, "floor": 3, "captured once": 1}
-"""How many processes have each role. The library is what arms a process that has no Python."""
+COPIES = {
+    **dict.fromkeys(("untouched", "armed", "library", "subscribed", "unsubscribed"), 8),
+    "floor": 4,
+    "captured once": 1,
+}
+"""How many processes have each role. The library is what arms a process that has no Python.
+
+"subscribed" has none of our code: it subscribes to CUPTI, and enables no callback and no kind.
+"unsubscribed" then ends that subscription.
+"""
 ROLES = [role for role, copies in COPIES.items() for _ in range(copies)]
 
 
@@ -51,6 +59,15 @@ def library_plan(folder: Path) -> Iterator[None]:
     with path.open("rb") as file:
         fcntl.lockf(file, fcntl.LOCK_SH)
         yield
+
+
+def subscribe(*, for_good: bool) -> None:
+    cupti, handle = ctypes.CDLL(library.load().path), ctypes.c_void_p()
+    never_called = ctypes.CDLL(None).abort
+    if cupti.cuptiSubscribe(ctypes.byref(handle), never_called, None):
+        sys.exit("CUPTI refused the subscription.")
+    if not for_good and cupti.cuptiUnsubscribe(handle):
+        sys.exit("CUPTI kept the subscription.")
 
 
 def serve(orders: Connection, role: str, core: int, sink: Path) -> None:
@@ -65,6 +82,8 @@ def serve(orders: Connection, role: str, core: int, sink: Path) -> None:
                 tracer.start()
             elif role == "library":
                 ctypes.CDLL(str(spool.LIBRARY)).InitializeInjection()
+            elif role.endswith("subscribed"):
+                subscribe(for_good=role == "subscribed")
             elif role != "untouched":
                 cm.arm()
             os.sched_setaffinity(0, [core])

@@ -2,8 +2,8 @@
 
 Needs a GPU to itself and cuda-bindings. Each subject has a fresh process, which replays a graph of
 1,000 tiny kernels, each replay in a scope. The floor is the C client of `overhead.py`, which only
-counts records: its share is CUPTI's own. Times are scaled to a million kernels a second, where
-10 ns a kernel are 1% of a core.
+counts records: its share is CUPTI's own. "sampled" is `Watch(sample=0.05)`. Times are scaled to a
+million kernels a second, where 10 ns a kernel are 1% of a core.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from overhead_parts import floor
+from overhead_parts import floor, plan
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import library
@@ -30,7 +30,7 @@ from cuda_monitor.cupti import library
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.gpu.workloads import Gpu
 
-SUBJECTS = ("floor", "Monitor", "Watch")
+SUBJECTS = ("floor", "Monitor", "Watch", "sampled")
 NODES, NAMES, REPLAYS_A_SYNC = 1000, 32, 20
 WARM_UP_SECONDS = 1.5
 """`Watch` has then had its first batch, and is halfway to the next."""
@@ -60,8 +60,8 @@ def start(subject: str, sink: Path) -> Callable[[], int]:
     if subject == "Monitor":
         monitor = cm.Monitor().start()
         return lambda: len(monitor.stop().kernels)
-    if subject == "Watch":
-        watch = cm.Watch().start()
+    if subject in ("Watch", "sampled"):
+        watch = cm.Watch(sample=plan.SAMPLE if subject == "sampled" else None).start()
         return lambda: watch.stop().health.ok and int(watch.stats()["count"].sum())
     client, cupti, counted = ctypes.CDLL(str(sink)), library.load(), ctypes.c_long()
 
@@ -102,7 +102,8 @@ def measure(subject: str, sink: Path, seconds: int) -> dict[str, Any]:
         kernels = replay_until(began + second + 1)
         turns.append({"kernels": kernels, "cpu_ns": thread_times() - before})
         launched += kernels
-    if (recorded := stop()) != launched:
+    recorded = stop()  # A sampled count is an estimate.
+    if abs(recorded - launched) > (launched / 2 if subject == "sampled" else 0):
         raise RuntimeError(f"{subject} recorded {recorded} of {launched} kernels.")
     return {"subject": subject, "cupti": library.load().version, "seconds": turns}
 

@@ -14,14 +14,13 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import itertools
 import json
 import os
 import platform
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -107,17 +106,25 @@ def measure(arguments: argparse.Namespace, raw: dict[str, Any], scratch: Path) -
             fail(f"There is no {name} in {arguments.programs}: name its folder with --programs.")
             workloads.remove(name)
     configurations = plan.configurations(tracers, records)
-    process_sets = max((plan.SCHEDULES[name].process_sets for name in workloads), default=1)
-    for _, index in itertools.product(range(arguments.repeats), range(process_sets)):
-        names = [name for name in workloads if index < plan.SCHEDULES[name].process_sets]
-        needed = {tracer for name in names for tracer in plan.SCHEDULES[name].tracers}
-        chosen = [each for each in configurations if not index or each.tracer in needed]
+    process_sets = max((plan.SCHEDULES[name].process_sets for name in workloads), default=0)
+
+    @contextmanager
+    def experiment(needed: Collection[str], *, forked: bool) -> Iterator[Experiment]:
         raw["repeats"].append({})
-        with processes.workers(chosen, libraries, sink, fail) as remotes:
-            experiment = Experiment(
-                remotes, raw["repeats"][-1], arguments.effort, arguments.programs
-            )
-            yield from experiment.run(names, sessions="sessions" in arguments.parts and not index)
+        chosen = [each for each in configurations if each.tracer in needed]
+        with processes.workers(chosen, libraries, sink, fail, forked=forked) as remotes:
+            yield Experiment(remotes, raw["repeats"][-1], arguments.effort, arguments.programs)
+
+    for _ in range(arguments.repeats):
+        for index in range(process_sets):
+            names = [name for name in workloads if index < plan.SCHEDULES[name].process_sets]
+            needed = {tracer for name in names for tracer in plan.SCHEDULES[name].tracers}
+            with experiment(needed, forked=True) as each:
+                yield from each.time_workloads(names)
+        for index in range(plan.SESSION_SETS * ("sessions" in arguments.parts)):
+            needed = set(plan.SESSION_TRACERS).difference(plan.PEERS if index else ())
+            with experiment(needed, forked=False) as each:
+                yield from each.time_sessions(long_ones=not index)
 
 
 def main() -> int:

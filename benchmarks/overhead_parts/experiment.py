@@ -26,30 +26,34 @@ class Experiment:
     effort: float
     program_folder: Path
 
-    def run(self, workloads: list[str], sessions: bool) -> Iterator[str]:
+    def time_workloads(self, workloads: list[str]) -> Iterator[str]:
         """Measure, yielding the name of each stage as it ends."""
-        needed = dict.fromkeys([*workloads, *(("tiny", "graph") if sessions else ())])
-        for remote in self.remotes:
-            tracer = remote.configuration.tracer
-            names = [name for name in needed if tracer in SCHEDULES[name].tracers]
-            remote.send("prepare", names, self.program_folder)
-        for remote in self.remotes:
-            self.data.setdefault("machine", {}).update(remote.receive() or {})
+        self._prepare(workloads)
         yield "start-up"
-
         timings = self.data["workloads"] = {name: {} for name in workloads}
-        if sessions:
-            self._first_sessions()
-            yield "first sessions"
         for name in workloads:
             remotes = self._taking_part(name)
             starts = {remote.name: remote.call("start", name) for remote in remotes}
             traced = self._rounds(name)
             timings[name] |= {"start": starts, "traced": traced, "rows": call_all(remotes, "stop")}
             yield name
-        if sessions:
+
+    def time_sessions(self, *, long_ones: bool) -> Iterator[str]:
+        """The same for whole sessions."""
+        self._prepare(["tiny", "graph"])
+        self._first_sessions()
+        yield "first sessions"
+        if long_ones:
             self._long_sessions()
             yield "long sessions and scopes"
+
+    def _prepare(self, workloads: list[str]) -> None:
+        for remote in self.remotes:
+            tracer = remote.configuration.tracer
+            names = [name for name in workloads if tracer in SCHEDULES[name].tracers]
+            remote.send("prepare", names, self.program_folder)
+        for remote in self.remotes:
+            self.data.setdefault("machine", {}).update(remote.receive() or {})
 
     def _using(self, *tracers: str) -> list[Remote]:
         return [r for r in self.remotes if r.alive and r.configuration.tracer in tracers]
@@ -76,8 +80,7 @@ class Experiment:
     def _first_sessions(self) -> None:
         """Each tracer's first session, which pays for whatever it sets up on first use."""
         kernels = self._scaled(BURST_KERNELS)
-        remotes = self._using("none", "floor", "gpu", "default", "full", "torch.profiler", "proton")
-        self._bursts("eager", kernels, remotes, "tiny", kernels)
+        self._bursts("eager", kernels, self.remotes, "tiny", kernels)
 
     def _long_sessions(self) -> None:
         replays = self._scaled(LONG_BURST_KERNELS // GRAPH_NODES)

@@ -22,6 +22,9 @@ _WITH_SHAPES = ("operators", "torch.profiler+stacks")
 TRACERS = (*_EAGER, *WATCHES, "floor+graphs", *_WITH_SHAPES)
 _WATCHED = ("none", "floor+stopped", *WATCHES)
 _GRAPHED = (*_COMPARED, "floor+graphs", *RESIDUALS)
+SESSION_TRACERS = ("floor", "gpu", "default", "full", "torch.profiler", "proton")
+SESSION_SETS = 3
+"""In how many sets of processes a first session is timed. The slow peers are only in the first."""
 BASELINE = "none"
 TWIN = " again"
 

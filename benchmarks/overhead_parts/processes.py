@@ -2,6 +2,8 @@
 
 The workers that share a libcupti fork from one process that has imported torch and has touched
 neither CUDA nor CUPTI. So they start quickly, and differ less in where their code and data lie.
+But a forked process has to fault its libraries' pages in again, which would count as memory that a
+tracer added. So the workers for sessions start from nothing.
 """
 
 from __future__ import annotations
@@ -105,6 +107,8 @@ def workers(
     libraries: dict[str, str | None],
     sink: Path,
     report: Callable[[str], None],
+    *,
+    forked: bool,
 ) -> Iterator[list[Remote]]:
     """Start the workers. `libraries` has a libcupti, or None for torch's, by kind of records."""
     context = multiprocessing.get_context("spawn")
@@ -113,8 +117,9 @@ def workers(
     with TemporaryDirectory() as folder:
         parents = []
         for records, path in libraries.items():
-            if ends := {c: far for c, (_, far) in pipes.items() if c.records == records}:
-                parents.append(context.Process(target=_fork, args=(ends, path, sink, Path(folder))))
+            ends = {c: far for c, (_, far) in pipes.items() if c.records == records}
+            for group in filter(None, [ends] if forked else [{c: ends[c]} for c in ends]):
+                parents.append(context.Process(target=_run, args=(group, path, sink, Path(folder))))
                 parents[-1].start()
         for _, far in pipes.values():
             far.close()
@@ -129,7 +134,7 @@ def workers(
                 parent.join()
 
 
-def _fork(
+def _run(
     pipes: dict[Configuration, Connection], libcupti: str | None, sink: Path, folder: Path
 ) -> None:
     os.dup2(2, 1)  # what the tools print must not mix with the results
@@ -141,10 +146,10 @@ def _fork(
         ctypes.CDLL(libcupti, ctypes.RTLD_GLOBAL)  # before torch loads its own
     from .worker import Worker
 
-    children = []
+    children, is_alone = [], len(pipes) == 1
     while pipes:
         configuration, pipe = pipes.popitem()
-        children.append(os.fork())
+        children.append(0 if is_alone else os.fork())
         if not children[-1]:
             for other in pipes.values():
                 other.close()

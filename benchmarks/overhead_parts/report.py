@@ -65,7 +65,7 @@ def as_text(raw: dict[str, Any]) -> str:
     machine = {k: v for repeat in raw["repeats"] for k, v in repeat.get("machine", {}).items()}
     parts = [", ".join(f"{key} {value}" for key, value in (raw["setup"] | machine).items())]
     parts.append(
-        "Medians; ± is half of a 90% bootstrap interval. A session is timed once a repeat."
+        "Medians; ± is half of a 90% bootstrap interval. A session is timed once a process."
     )
     for name, table in figures.workloads.items():
         parts.append(_table(f"{name}: {SCHEDULES[name].title}", table))
