@@ -3,7 +3,6 @@
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libcpp.algorithm cimport min_element, nth_element
 from libcpp.vector cimport vector
 
 import numpy as np
@@ -14,10 +13,6 @@ ctypedef fused integer:
     uint32_t
     uint64_t
     int32_t
-    int64_t
-
-ctypedef fused duration_t:
-    uint32_t
     int64_t
 
 cdef uint64_t SCATTER = 0x9E3779B97F4A7C15ULL
@@ -131,103 +126,6 @@ def durations(const int64_t[:] start, const int64_t[:] end, const int32_t[::1] r
         for index in range(rows.shape[0]):
             result[index] = end[rows[index]] - start[rows[index]]
     return np.asarray(result)
-
-
-def describe(
-    const int64_t[:] start, const int64_t[:] end, const int32_t[:] groups, Py_ssize_t group_count
-):
-    """The count, total, minimum, maximum, median and 99th percentile of each group's durations."""
-    cdef int64_t[:, ::1] exact = np.zeros((4, group_count), np.int64)
-    cdef double[:, ::1] quantiles = np.zeros((2, group_count))
-    cdef Py_ssize_t row, size = groups.shape[0]
-    with nogil:
-        for row in range(size):
-            if not 0 <= groups[row] < group_count:
-                raise IndexError("A row refers to a name that the trace does not have.")
-            exact[0, groups[row]] += 1
-
-    # Getting fresh memory is much of the cost, so first try four bytes, which hold up to 4.2 s.
-    if not _measure[uint32_t](np.empty(size, np.uint32), start, end, groups, exact, quantiles):
-        _measure[int64_t](np.empty(size, np.int64), start, end, groups, exact, quantiles)
-    return (*np.asarray(exact), *np.asarray(quantiles))
-
-
-def describe_slices(
-    const int64_t[::1] values,
-    const int32_t[::1] first,
-    const int32_t[::1] stop,
-    const int64_t[::1] bounds,
-    counts,
-):
-    """As `describe`, for groups that have `counts` values in slices of `values`.
-
-    Group `i` has the slices from `bounds[i]` to `bounds[i + 1]`.
-    """
-    cdef int64_t[:, ::1] exact = np.zeros((4, len(counts)), np.int64)
-    cdef double[:, ::1] quantiles = np.zeros((2, len(counts)))
-    cdef int64_t[::1] copied = np.empty(counts.max(initial=0), np.int64)
-    cdef Py_ssize_t group, index, at, size
-    with nogil:
-        for group in range(bounds.shape[0] - 1):
-            size = 0
-            for index in range(bounds[group], bounds[group + 1]):
-                for at in range(first[index], stop[index]):
-                    copied[size] = values[at]
-                    size += 1
-            exact[0, group] = size
-            _describe_group(&copied[0], group, exact, quantiles)
-    return (*np.asarray(exact), *np.asarray(quantiles))
-
-
-cdef bint _measure(
-    duration_t[::1] laid_out,
-    const int64_t[:] start,
-    const int64_t[:] end,
-    const int32_t[:] groups,
-    int64_t[:, ::1] exact,
-    double[:, ::1] quantiles,
-) except -1:
-    """Lay the durations out by group and describe each. False if one is too long for the type."""
-    cdef int64_t[::1] counts = exact[0]
-    cdef int64_t[::1] cursors = np.cumsum(counts) - counts
-    cdef Py_ssize_t row, group
-    cdef int64_t duration
-    with nogil:
-        for row in range(groups.shape[0]):
-            group, duration = groups[row], end[row] - start[row]
-            if <duration_t>duration != duration:
-                return False
-            laid_out[cursors[group]] = duration
-            cursors[group] += 1
-        for group in range(counts.shape[0]):
-            if counts[group]:
-                _describe_group(&laid_out[cursors[group] - counts[group]], group, exact, quantiles)
-    return True
-
-
-cdef void _describe_group(
-    duration_t *values, Py_ssize_t group, int64_t[:, ::1] exact, double[:, ::1] quantiles
-) noexcept nogil:
-    cdef int64_t count = exact[0, group], total = 0, least = values[0], most = values[0]
-    cdef Py_ssize_t index
-    for index in range(count):
-        total += values[index]
-        least = min(least, values[index])
-        most = max(most, values[index])
-    exact[1, group], exact[2, group], exact[3, group] = total, least, most
-    quantiles[0, group] = _quantile(values, 0, count, 0.5)
-    quantiles[1, group] = _quantile(values, (count - 1) // 2, count, 0.99)
-
-
-cdef double _quantile(duration_t *values, int64_t skip, int64_t count, double q) noexcept nogil:
-    """As `numpy.quantile` defines it. The first `skip` values are known to be the smallest."""
-    cdef double position = q * (count - 1)
-    cdef int64_t below = <int64_t>position
-    nth_element(values + skip, values + below, values + count)
-    if position == below:
-        return values[below]
-    cdef int64_t above = min_element(values + below + 1, values + count)[0]
-    return values[below] + (position - below) * (above - values[below])
 
 
 def find(const uint64_t[:] keys, const int32_t[::1] values, const uint64_t[:] wanted):

@@ -41,6 +41,11 @@ def column(rows: Rows, name: str, dtype: type[np.generic] = np.uint32) -> Column
     return np.broadcast_to(np.zeros(1, dtype), len(rows))
 
 
+def constant(value: int, length: int) -> NDArray[np.int64]:
+    """A read-only column with this value in every row, which takes no memory."""
+    return np.broadcast_to(np.int64(value), length)
+
+
 def where(rows: Rows, mask: Column) -> Rows:
     """The rows that a mask picks: faster than indexing, and no copy if it picks them all."""
     return rows if mask.all() else take(rows, np.flatnonzero(mask))

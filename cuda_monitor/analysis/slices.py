@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor.analysis import _groups, _wavelet
+from cuda_monitor.analysis import _durations, _wavelet
 from cuda_monitor.analysis.columns import Column, sums
 from cuda_monitor.tables.container import distinct
 
@@ -31,6 +31,13 @@ class Slices(NamedTuple):
         np.cumsum(values, out=before[1:])
         result: Column = before[self.stop] - before[self.first]
         return result
+
+    def positions(self) -> Column:
+        """The positions in one slice after those in the other."""
+        lengths = self.lengths
+        shifts = np.repeat(self.first - np.cumsum(lengths) + lengths, lengths)
+        found: Column = np.arange(len(shifts)) + shifts
+        return found
 
     def covered(self, size: int) -> NDArray[np.bool_]:
         """Which positions are in any slice."""
@@ -56,22 +63,27 @@ class Slices(NamedTuple):
             width *= 2
         return result
 
-    def describe(self, values: Column, groups: Column) -> tuple[Column, tuple[Column, ...]]:
-        """The distinct groups, and for each the statistics that `_groups.describe` gives.
+    def describe(
+        self, values: Column, repeats: Column, groups: Column, *, with_quantiles: bool = True
+    ) -> tuple[Column, tuple[Column, ...]]:
+        """The distinct groups, and for each the statistics that `_durations.describe` gives.
 
-        `groups` has a value for each slice, in ascending order.
+        Each value counts as often as `repeats` says. `groups` has a value for each slice, in
+        ascending order.
         """
         found, bounds, indices = np.unique(groups, return_index=True, return_inverse=True)
         bounds = np.append(bounds, len(groups))
-        counts = sums(indices, self.lengths, len(found))
-        wavelet_cost = _WAVELET_COST_PER_VALUE * len(values) + _WAVELET_COST_PER_SLICE * len(groups)
-        if counts.sum() <= wavelet_cost:
-            return found, _groups.describe_slices(values, self.first, self.stop, bounds, counts)
+        cost = _WAVELET_COST_PER_VALUE * repeats.sum() + _WAVELET_COST_PER_SLICE * len(groups)
+        if self.lengths.sum() <= cost:
+            return found, _durations.describe(values, repeats, *self, bounds, with_quantiles)
+        edges = np.append(0, np.cumsum(repeats)).astype(np.int32)
+        values, slices = values.repeat(repeats), Slices(edges[self.first], edges[self.stop])
+        counts = sums(indices, slices.lengths, len(found))
         # The minimum, the maximum and the two percentiles, each between two values.
         exact = (counts - 1)[:, None] * np.array([0, 1, 0.5, 0.99])
         positions = np.hstack([np.floor(exact), np.ceil(exact[:, 2:])]).astype(np.int64)
-        ordered = _wavelet.nth_smallest(values, self.first, self.stop, bounds, positions)
+        ordered = _wavelet.nth_smallest(values, slices.first, slices.stop, bounds, positions)
         below, above = ordered[:, 2:4], ordered[:, 4:]
         median, p99 = (below + (exact[:, 2:] % 1) * (above - below)).T
-        totals = sums(indices, self.sums(values), len(found))
+        totals = sums(indices, slices.sums(values), len(found))
         return found, (counts, totals, ordered[:, 0], ordered[:, 1], median, p99)

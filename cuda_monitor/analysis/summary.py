@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from cuda_monitor._support import unknown_name
-from cuda_monitor.analysis import _groups
 from cuda_monitor.analysis.attribution import (
     launch_calls,
     members_by_name,
@@ -29,9 +28,9 @@ from cuda_monitor.analysis.columns import (
 )
 from cuda_monitor.analysis.durations import (
     TALLIED,
+    Durations,
     as_columns,
     by_name,
-    describe,
     name_summary,
     ranked,
 )
@@ -45,6 +44,7 @@ from cuda_monitor.analysis.slices import Slices
 from cuda_monitor.analysis.work import executions, graph_name, name_groups
 from cuda_monitor.tables import Rows, Tables
 from cuda_monitor.tables.container import take
+from cuda_monitor.tables.memo import remembered
 
 NO_SCOPE = "(no scope)"
 _TALLIED_AT_ONCE = 1 << 20
@@ -67,7 +67,7 @@ def copy_summary(tables: Tables, tally: DurationTally | None = None) -> Rows:
     """Copies by direction and kinds of memory, with the bandwidth while they ran."""
     copies = tables.require("memcpys", ("start", "end", "bytes"), "A summary of copies")
     groups, names = name_groups("memcpys", copies)
-    stats = describe(copies["start"], copies["end"], groups, len(names), tally)
+    stats = Durations.of(copies["start"], copies["end"], groups).describe(len(names), tally)
     moved = sums(groups, copies["bytes"], len(names))
     rate = bandwidth(moved, stats["total_ns"])
     return ranked(name=texts(names), **stats, bytes=moved, bytes_per_s=rate)
@@ -94,7 +94,7 @@ def launch_latency(tables: Tables) -> Rows:
     rows = take(rows, launches)
     groups, firsts = group(*(rows[name] for name in _STREAM))
     # The two clocks can disagree by more than the latency, which is never really negative.
-    stats = describe(called, np.maximum(rows["start"], called), groups, len(firsts))
+    stats = Durations.of(called, np.maximum(rows["start"], called), groups).describe(len(firsts))
     del stats["total_ns"]
     keys = {name: rows[name][firsts] for name in _STREAM}
     result = rows_of(name=_lane_names(tables, keys), **keys, **stats)
@@ -104,16 +104,22 @@ def launch_latency(tables: Tables) -> Rows:
 _STREAM = ("device_id", "stream_id")
 
 
+@remembered
+def _durations_of(rows: Rows, groups: Column) -> Durations:
+    return Durations.of(rows["start"], rows["end"], groups)
+
+
 def _describe_slices(
-    slices: Slices, durations: Column, groups: Column, tally: DurationTally | None
+    slices: Slices, durations: Durations, groups: Column, tally: DurationTally | None
 ) -> tuple[Column, dict[str, Column]]:
-    found, statistics = slices.describe(durations, groups)
+    _, values, counts = durations
+    found, statistics = slices.describe(values, counts, groups, with_quantiles=tally is None)
     if tally is None:
         return found, as_columns(statistics)
     for own in split(np.cumsum(slices.lengths) // _TALLIED_AT_ONCE):
-        first, lengths = slices.first[own], slices.lengths[own]
-        places = np.arange(lengths.sum()) + np.repeat(first - np.cumsum(lengths) + lengths, lengths)
-        tally.add(np.repeat(groups[own], lengths), durations[places])
+        part = Slices(slices.first[own], slices.stop[own])
+        places = part.positions()
+        tally.add(np.repeat(groups[own], part.lengths), values[places], counts[places])
     return found, as_columns(statistics) | {TALLIED: found}
 
 
@@ -121,7 +127,10 @@ def scope_summary(tables: Tables, tally: DurationTally | None = None) -> Rows:
     """Kernel time by the name of each scope that launched it."""
     rows = executions(tables, (), "A summary by scope").rows
     members, strings = members_by_name(tables, rows)
-    names, stats = _describe_slices(members.slices, members.durations(rows), members.name_id, tally)
+    durations = Durations(
+        members.order, members.durations(rows), np.ones(len(members.order), np.int64)
+    )
+    names, stats = _describe_slices(members.slices, durations, members.name_id, tally)
     return ranked(name=strings.take(names), **stats)
 
 
@@ -131,7 +140,10 @@ def _by_path(tables: Tables) -> Rows:
     paths = [without_step_numbers(path) for path in paths]
     numbers, firsts = _numbered(paths)
     found = OriginGroups.of(tables, rows, with_operators=False)
-    stats = _describe_passes(rows, numbers[groups], len(firsts), found)
+    pairs, examples = group(groups, found.groups)
+    is_backward = found.is_backward[found.groups[examples]]
+    durations = _durations_of(rows, pairs)
+    stats = _describe_passes(durations, numbers[groups[examples]], len(firsts), is_backward)
     return ranked(name=texts(paths[first] or NO_SCOPE for first in firsts), **stats)
 
 
@@ -149,11 +161,12 @@ def origin_summary(tables: Tables, rows: Rows, by: str) -> Rows:
 
 def grouped_summary(rows: Rows, found: OriginGroups, by: str, tally: DurationTally | None) -> Rows:
     """`origin_summary`, for rows whose origins are known already."""
+    durations = _durations_of(rows, found.groups)
     if by == "module":
-        return _by_module(rows, found, tally)
+        return _by_module(durations, found, tally)
     names = found.names(by)
     numbers, firsts = _numbered(names)
-    stats = _describe_passes(rows, numbers[found.groups], len(firsts), found, tally)
+    stats = _describe_passes(durations, numbers, len(firsts), found.is_backward, tally)
     details = _details(by, [found.origins[first] for first in firsts])
     return ranked(name=texts(names)[firsts], **stats, **details)
 
@@ -165,17 +178,15 @@ def _numbered(names: Sequence[str]) -> tuple[Column, Column]:
 
 
 def _describe_passes(
-    rows: Rows,
-    groups: Column,
-    group_count: int,
-    found: OriginGroups,
+    durations: Durations,
+    numbers: Column,
+    count: int,
+    is_backward: Column,
     tally: DurationTally | None = None,
 ) -> dict[str, Column]:
-    """`describe`, and how much of each total belongs to a backward pass."""
-    backward = np.flatnonzero(found.is_backward[found.groups]).astype(np.int32)
-    durations = _groups.durations(rows["start"], rows["end"], backward)
-    stats = describe(rows["start"], rows["end"], groups, group_count, tally)
-    return stats | {"backward_ns": sums(groups[backward], durations, group_count)}
+    """The statistics of the groups with each number, and their time in backward passes."""
+    backward = sums(numbers, durations.totals(len(numbers)) * is_backward, count)
+    return durations.regrouped(numbers).describe(count, tally) | {"backward_ns": backward}
 
 
 def _details(by: str, origins: Sequence[Origin]) -> dict[str, Column]:
@@ -196,15 +207,16 @@ def _details(by: str, origins: Sequence[Origin]) -> dict[str, Column]:
     return {}
 
 
-def _by_module(rows: Rows, found: OriginGroups, tally: DurationTally | None) -> Rows:
-    tree = module_tree(found)
-    durations = _groups.durations(rows["start"], rows["end"], tree.order)
-    is_backward = found.is_backward[found.groups][tree.order]
+def _by_module(durations: Durations, found: OriginGroups, tally: DurationTally | None) -> Rows:
+    tree, totals = module_tree(found), durations.totals(len(found.origins))
+    nodes = np.arange(len(tree.names))
+    by_node, edges = durations.regrouped(tree.own_nodes).in_group_order(len(nodes))
+    own_backward = sums(tree.own_nodes, totals * found.is_backward, len(nodes))
     return ranked(
         name=texts(tree.names),
-        **_describe_slices(tree.slices, durations, np.arange(len(tree.names)), tally)[1],
-        backward_ns=tree.slices.sums(durations * is_backward),
-        self_ns=Slices(tree.slices.first, tree.own_stop).sums(durations),
+        **_describe_slices(Slices(edges[:-1], edges[tree.stop]), by_node, nodes, tally)[1],
+        backward_ns=Slices(nodes, tree.stop).sums(own_backward),
+        self_ns=sums(tree.own_nodes, totals, len(nodes)),
         model=texts(tree.models),
         depth=tree.depths,
     )
@@ -214,7 +226,7 @@ def _by_lane(columns: Sequence[str], tables: Tables) -> Rows:
     rows = executions(tables, columns, "This summary").rows
     groups, firsts = group(*(rows[name] for name in columns))
     keys = {name: rows[name][firsts] for name in columns}
-    stats = describe(rows["start"], rows["end"], groups, len(firsts))
+    stats = _durations_of(rows, groups).describe(len(firsts))
     # Kernels of one stream overlap under programmatic dependent launch, and count once here.
     busy = [Intervals.union(rows["start"][own], rows["end"][own]).total for own in split(groups)]
     names = _lane_names(tables, keys)
@@ -238,7 +250,7 @@ def _by_graph(tables: Tables) -> Rows:
     graph_ids = rows["graph_id"][firsts]
     groups, firsts = group(graph_ids)
     graph_ids = graph_ids[firsts]
-    stats = describe(start, end, groups, len(firsts))
+    stats = Durations.of(start, end, groups).describe(len(firsts))
     return ranked(name=texts(map(graph_name, graph_ids.tolist())), graph_id=graph_ids, **stats)
 
 
@@ -249,7 +261,7 @@ def _by_graph_node(tables: Tables) -> Rows:
     names = column(rows, "name_id")
     groups, firsts = group(*(rows[name] for name in columns), names)
     keys = {name: rows[name][firsts] for name in columns}
-    stats = describe(rows["start"], rows["end"], groups, len(firsts))
+    stats = _durations_of(rows, groups).describe(len(firsts))
     return ranked(name=tables.strings.take(names[firsts]), **keys, **stats)
 
 

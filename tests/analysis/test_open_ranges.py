@@ -40,12 +40,13 @@ def test_sums_and_extremes_of_slices(case):
 @holds_for(sliced_values(), st.sampled_from([0, 1000]))
 def test_both_ways_of_describing_slices_agree_with_numpy(case, cost):
     values, edges, groups = case
+    repeats = 1 + np.arange(len(values)) ** 2 % 5
     with mock.patch.multiple(slices, _WAVELET_COST_PER_VALUE=cost, _WAVELET_COST_PER_SLICE=cost):
-        found, statistics = edges.describe(values, groups)
+        found, statistics = edges.describe(values, repeats, groups)
     assert found.tolist() == sorted(set(groups))
     for group, *row in zip(found, *statistics, strict=True):
         own = zip(edges.first[groups == group], edges.stop[groups == group], strict=True)
-        part = np.concatenate([values[first:stop] for first, stop in own])
+        part = np.concatenate([values[a:b].repeat(repeats[a:b]) for a, b in own])
         assert row[:4] == [len(part), part.sum(), part.min(), part.max()]
         assert row[4:] == pytest.approx(np.percentile(part, [50, 99]))
 

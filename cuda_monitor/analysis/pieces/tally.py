@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column
+from cuda_monitor.analysis import _durations
+from cuda_monitor.analysis.columns import Column, constant
 
 MOST_ENTRIES = 1 << 20
 """Durations are rounded only as far as it takes to keep this many pairs of group and duration."""
@@ -27,15 +28,17 @@ class DurationTally:
         self._waiting: list[tuple[Column, Column]] = []
         self._waiting_count = 0
 
-    def add(self, groups: Column, durations: Column) -> None:
-        """Count each duration for its group."""
+    def add(self, groups: Column, durations: Column, counts: Column | None = None) -> None:
+        """Count each duration for its group: once, or as often as `counts` says."""
+        zeros, groups = constant(0, len(groups)), groups.astype(np.int32, copy=False)
+        counts = constant(1, len(groups)) if counts is None else counts
+        groups, durations, counts = _durations.count(zeros, durations, groups, counts)
         keys = (np.maximum(durations, 0) + 1.0).view(np.int64)
         keys -= _FLOAT_ONE
         keys >>= _FLOAT_SHIFT
         keys |= groups.astype(np.int64) << _CODE_BITS
-        keys.sort()
-        firsts = _firsts(keys)
-        self._wait(keys[firsts], np.diff(firsts, append=len(keys)))
+        order = np.argsort(keys)  # Merging is quick if each part is in order.
+        self._wait(keys[order], counts[order])
 
     def add_tally(self, other: DurationTally, groups: Column) -> None:
         """Count what another has counted. Its group `i` is `groups[i]` here."""
