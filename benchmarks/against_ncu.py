@@ -22,8 +22,13 @@ METRICS = {
     "DRAM": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
     "tensor": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
     "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
+    "L2 hits": "lts__t_sector_hit_rate.pct",
+    "coalescing": "smsp__sass_average_data_bytes_per_sector_mem_global.pct",
 }
 NCU = "ncu --profile-from-start off --clock-control none --csv --page raw"
+UNSTEADY = "spilling_matmul", "DRAM"
+"""Shown but not judged. How many spills leave the L2 cache depends on where local memory lies:
+ncu's own figure moves by a fifth with nothing changed but the limit on a thread's stack."""
 TOLERANCE = 0.05
 ROUNDING = 0.005
 """ncu prints two decimals."""
@@ -89,7 +94,8 @@ def main():
             pairs = list(zip(*both, strict=True))
             print(f"{kernel:<16}", *(f"{a:8.3f} /{b:7.3f}" for a, b in pairs))
             for name, (a, b) in zip(METRICS, pairs, strict=True):
-                worst[name] = max(worst[name], (abs(a - b) - ROUNDING) / max(b, ROUNDING))
+                if (kernel, name) != UNSTEADY:
+                    worst[name] = max(worst[name], (abs(a - b) - ROUNDING) / max(b, ROUNDING))
     ratio = statistics.median(ratios)
     agreeing = sum(difference <= TOLERANCE for difference in worst.values())
     print(f"{'most apart':<16}", *(f"{difference:17.1%}" for difference in worst.values()))

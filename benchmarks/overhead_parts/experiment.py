@@ -104,6 +104,6 @@ class Experiment:
         for remote, burst in pending.items():
             summary = remote.receive()
             if burst:
-                burst["to_summary_ns"] = summary and burst["to_arrays_ns"] + summary
+                burst["to_summary_ns"] = summary and burst["stop_ns"] + summary
                 bursts[remote.name] = burst
         self.data.setdefault("sessions", {})[kind] = {"kernels": kernels, "bursts": bursts}

@@ -96,9 +96,9 @@ SCHEDULES = {
     "generation": Schedule("GPT-2 generation, a token at a time", 2, 8, 36, 9),
     "gpu-bound": Schedule("GPT-2 training step, 16 x 1024 tokens", 1, 2, 5, 13),
     # In the next two, a turn outlasts a watch's interval, so that its batches are paid for.
-    "watched": Schedule("the launch-bound step, for a second a turn", 2, 100, 5, 22, _WATCHED),
+    "watched": Schedule("the launch-bound step, for a second a turn", 2, 60, 8, 28, _WATCHED),
     "sustained": Schedule(
-        "the GPU-bound step, for a second a turn", 2, 26, 10, 48, ("none", "floor", "watch")
+        "the GPU-bound step, for a second a turn", 2, 26, 10, 38, ("none", "floor", "watch")
     ),
     "decode.py": Schedule("a token, by the program's own clock", 0, 1, 5, 22, _WATCHED),
     "llama.py": Schedule(
