@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cuda_monitor as cm
-from cuda_monitor.analysis.roofline.calls import _FAMILIES
+from cuda_monitor.analysis.roofline.families import FAMILIES
 from cuda_monitor.analysis.roofline.flop_count import count_flops, flop_utilization
 from cuda_monitor.display.report.trace import of_trace
 from cuda_monitor.tables import Device
@@ -294,7 +294,7 @@ def test_the_sentence_says_what_it_could_not_count():
 
 def test_of_an_unknown_operator_only_the_kernels_that_may_multiply_are_uncounted():
     program = Program().run("house_made", SQUARES, "rms_norm", "gemm", "silu")
-    assert count_flops(program.tables()).uncounted_ns == MS
+    assert "The FLOPs of 1.00 ms of them" in program.run("mm", SQUARES).sentence()
 
 
 def test_mixed_precisions_stay_below_the_peak():
@@ -308,11 +308,12 @@ def test_the_counts_of_parts_add_up():
     for _ in range(3):
         program.run("mm", SQUARES, "gemm", "splitKreduce").run("_grouped_mm", SQUARES, "gemm")
     trace = program.trace()
-    whole = count_flops(trace._tables)
-    assert (whole.flops.total(), whole.uncounted_ns) == (3 * PRODUCT, 3 * MS)
+    whole = program.sentence()
+    assert "at least 412 GFLOP" in whole and "The FLOPs of 3.00 ms" in whole
     for cut in range(T0 + MS // 2, T0 + program.now, MS):
         parts = trace.select(end=cut), trace.select(start=cut)
-        assert count_flops(parts[0]._tables) + count_flops(parts[1]._tables) == whole
+        count = count_flops(parts[0]._tables) + count_flops(parts[1]._tables)
+        assert flop_utilization(count, trace._tables, MS, 1) == whole
 
 
 SIZES = st.lists(st.sampled_from([0, 1, 3, 64, 10**9]), max_size=5)
@@ -324,10 +325,10 @@ ARGUMENTS = st.sampled_from(["stride=(0, 1)", "padding=(9, 9)", "dilation=()", "
 @given(st.lists(TENSORS | ARGUMENTS, min_size=1, max_size=7), st.sampled_from([0, 1, MS]))
 def test_no_inputs_give_an_error_or_a_share_over_one(arguments, each):
     program = Program()
-    for operator in _FAMILIES:
+    for operator in FAMILIES:
         program.run(operator, ", ".join(arguments), each=each)
     rows = program.trace().roofline()
-    assert len(rows) == len(_FAMILIES)
+    assert len(rows) == len(FAMILIES)
     assert not ((rows.peak_fraction > 1) | (rows.flops < 0)).any()
 
 

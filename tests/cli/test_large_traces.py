@@ -30,7 +30,7 @@ from cuda_monitor.formats.importers.chrome import spilled, windows
 from cuda_monitor.formats.saved import parts, pieces, storage
 from cuda_monitor.formats.saved.streaming import TraceWriter
 from cuda_monitor.formats.saved.survey import Survey
-from cuda_monitor.tables import schema
+from cuda_monitor.tables import Device, schema
 from tests.cli.support import MS, US, execute, save_job, simulate
 from tests.formats import samples
 from tests.formats.test_timelines import view_json, view_perfetto
@@ -168,6 +168,49 @@ def test_the_report_does_not_depend_on_the_cuts(tmp_path, monkeypatch, cuts, has
         texts.append(json.loads(text.getvalue()))
     assert texts[1] == texts[0]
     assert not has_threads or "a sample" in texts[0]["advice"][0]["evidence"]
+
+
+def calls_of_several_kernels(how):
+    """Two threads' operators, which overlap on the host and take turns on the GPU."""
+    b = OriginBuilder(devices=(Device(0, "NVIDIA H100 80GB HBM3", 132, 80 << 30, "9.0"),))
+    image, weight = "float16[64, 64, 56, 56]", "float16[64, 64, 3, 3]"
+    operators = [
+        ("aten::convolution_backward", f"{image}, {image}, {weight}", "dgrad nchwToNhwc wgrad"),
+        ("aten::mm", "float16[4096, 4096], float16[4096, 4096]", "gemm gemm_tail splitKreduce"),
+        ("aten::_cudnn_attention_forward", f"{image}, {image}, {image}", "fmha a splitkv_combine"),
+    ]
+    for number in range(9):
+        name, inputs, kernels = operators[number % 3]
+        origin = b.origin("/src/net.py:1:forward", operator=name, inputs=inputs)
+        for turn, thread in enumerate((MAIN, 200)):
+            host = (1 + 20 * number + turn) * US
+            shapes = {"name_id": name, "inputs_id": inputs, "thread_id": thread}
+            b.add("operators", start=host, end=host + 18 * US, **shapes)
+            for n, kernel in enumerate(kernels.split()):
+                start = (1 + 6 * number + 2 * n + turn) * MS
+                own = {"launch": host + (1 + 5 * n) * US, "thread": thread, "origin": origin}
+                own["stream_id"] = 7 + n * (how == "on several streams")
+                if how == "replayed":
+                    own |= {"graph_id": 1, "graph_node_id": (node := 1 + 3 * number + n)}
+                    b.add("graph_nodes", graph_node_id=node, since=0, origin_id=origin)
+                # Alone, the first kernel is too quick for the FLOPs of its call.
+                b.kernel(kernel, start, start + (900 if n else 5) * US, **own)
+    return b.tables()
+
+
+@pytest.mark.parametrize("how", ["on one stream", "on several streams", "replayed"])
+def test_a_call_that_a_cut_splits_has_its_flops_counted_once(saved, how):
+    def sentence(trace):
+        lines = of_trace(as_pieces(trace), "", focus(trace, whole=True)).lines
+        (found,) = (line for line in lines if "FLOP/s" in line)
+        return found
+
+    tables = calls_of_several_kernels(how)
+    whole, between_kernels = sentence(tables), range(T0 + 2 * MS - US, T0 + 54 * MS, MS)
+    with storage.open_storage(saved(tables)) as stored:
+        survey = Survey(stored, lambda table: True)
+        for every in (1, 5, 23):
+            assert sentence(pieces.SavedPieces(stored, survey, between_kernels[::every])) == whole
 
 
 def test_workers_read_a_zip_without_unpacking_it(both_ways, saved, monkeypatch):

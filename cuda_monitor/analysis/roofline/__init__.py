@@ -12,6 +12,7 @@ import numpy as np
 from cuda_monitor.analysis.attribution import require_calls
 from cuda_monitor.analysis.columns import largest_first
 from cuda_monitor.analysis.origin_names import NO_OPERATOR, require_grouping, shape_name
+from cuda_monitor.analysis.roofline.call_tally import tally_calls
 from cuda_monitor.analysis.roofline.calls import AlikeCalls, alike_calls
 from cuda_monitor.analysis.roofline.peaks import DevicePeaks, device_peaks, precision
 from cuda_monitor.tables import Rows, Tables
@@ -45,7 +46,7 @@ def roofline(tables: Tables) -> Rows:
     peaks = cache(partial(device_peaks, tables))
     groups: dict[tuple[str, int, str, str], list[AlikeCalls]] = defaultdict(list)
     without_calls = []
-    for alike in alike_calls(tables):
+    for alike in alike_calls(tally_calls(tables), tables):
         name, device = shape_name(alike.origin) or NO_OPERATOR, alike.device_id
         unit = precision(alike.family, alike.each.dtype, alike.kernels, peaks(device))
         if alike.calls:
