@@ -104,7 +104,7 @@ def _is_mostly_in(selection: Tables, scene: Scene, fault: Fault) -> bool:
 
 
 class _Savings:
-    """How much sooner each device finishes the judged work, in replays without some faults."""
+    """How much sooner the program finishes the judged work, in replays without some faults."""
 
     def __init__(
         self, scene: Scene, faults: dict[Rule, Fault], weights: Column, steps: int, span: int
@@ -112,20 +112,22 @@ class _Savings:
         self._scene, self._faults, self._steps, self._span = scene, faults, steps, span
         self._least = max(_LEAST_FRACTION * span, _LEAST_NS)
         judged = np.flatnonzero(scene.judges_work)
-        self._rows = [judged[own] for own in split(scene.work["device_id"][judged])]
+        by_device = [judged[own] for own in split(scene.work["device_id"][judged])]
+        self._devices = [int(scene.work["device_id"][rows[0]]) for rows in by_device]
+        self._rows = [judged, *by_device] if by_device[1:] else by_device
+        """The work of the whole program, and if it has several devices, that of each."""
         self._weights = [np.append(weights, 1)[scene.step_of_work[rows]] for rows in self._rows]
         self._finished = self._finish(scene.times.end)
         self._known: dict[tuple[frozenset[Rule], bool], Column] = {}
 
     def verdict(self, rule: Rule) -> tuple[int, int, str] | None:
-        """The device that gains most, its gain and a remark, if the finding is worth showing."""
-        index = int(self._without(rule).argmax())
-        saving = int(self._without(rule)[index])
-        device = int(self._scene.work["device_id"][self._rows[index][0]])
+        """The device that gains most, the program's gain and a remark, if that is worth showing."""
 
         def saved_by(*rules: Rule, at_best: bool = False) -> int:
-            return int(self._without(*rules, at_best=at_best)[index])
+            return int(self._without(*rules, at_best=at_best)[0])
 
+        saving = saved_by(rule)
+        device = self._devices[self._without(rule)[-len(self._devices) :].argmax()]
         if saving < self._least:
             if rule not in _WAITS or not saving:
                 return None
@@ -143,7 +145,7 @@ class _Savings:
         return device, saving, ""
 
     def _finish(self, end: Column) -> Column:
-        """For each device, the sum of how far each row moves its end, by that row's weight."""
+        """For each of `_rows`, the sum of how far each row moves its end, by that row's weight."""
         moves = (np.diff(np.maximum.accumulate(end[rows]), prepend=0) for rows in self._rows)
         return np.array(list(map(np.dot, moves, self._weights))).astype(np.int64)
 

@@ -17,16 +17,20 @@ cdef inline int64_t _at(const int64_t[::1] times, int32_t row) noexcept nogil:
     return times[row] if row >= 0 else 0
 
 
-def replay(links, delays):
-    """The starts and ends of the calls and of the work, and the causes of all but the last."""
+def replay(links, delays, int64_t unlinked):
+    """The starts and ends of the calls and of the work, and the causes of all but the last.
+
+    A call whose `wake` is `unlinked` waits for nothing.
+    """
     cdef const int32_t[::1] after = links.after, same_thread = links.same_thread
     cdef const int32_t[::1] awaited = links.awaited, owner = links.owner, launch = links.launch
     cdef const int32_t[::1] same_stream = links.same_stream, other_stream = links.other_stream
+    cdef const int32_t[:, ::1] also_awaited = links.also_awaited
     cdef const int64_t[::1] pause = delays.pause, thread_pause = delays.thread_pause
     cdef const int64_t[::1] cost = delays.cost, wake = delays.wake, latency = delays.latency
     cdef const int64_t[::1] gap = delays.gap, event_gap = delays.event_gap
     cdef const int64_t[::1] duration = delays.duration
-    cdef Py_ssize_t calls = after.shape[0], rows = owner.shape[0], call, row = 0
+    cdef Py_ssize_t calls = after.shape[0], rows = owner.shape[0], call, device, row = 0
 
     times = [np.zeros(count, np.int64) for count in (calls, calls, rows, rows)]
     causes = [np.zeros(count, np.uint8) for count in (calls, calls, rows)]
@@ -56,6 +60,11 @@ def replay(links, delays):
                 time = _at(end, awaited[call]) + wake[call]
                 if time > call_end[call]:
                     call_end[call], why_returned[call] = time, WAIT
+                for device in range(also_awaited.shape[1]):
+                    if also_awaited[call, device] >= 0 and wake[call] != unlinked:
+                        time = end[also_awaited[call, device]]
+                        if time > call_end[call]:
+                            call_end[call], why_returned[call] = time, WAIT
     return (*times, *causes)
 
 

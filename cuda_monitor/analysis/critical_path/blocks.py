@@ -2,16 +2,18 @@
 
 No link crosses a hole, so no change of the delays can gain or lose time there. All that a block
 takes from the past is the host's lead: how long the GPU still needs for the work that is missing.
+Of several GPUs that is the last to finish, and a block also takes how far ahead each other one is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column
+from cuda_monitor.analysis.columns import Column, split
 from cuda_monitor.analysis.critical_path import _replay
 from cuda_monitor.analysis.critical_path.dependencies import (
     UNLINKED,
@@ -21,7 +23,7 @@ from cuda_monitor.analysis.critical_path.dependencies import (
     Times,
 )
 
-_CALL_LINKS, _CALL_DELAYS = 3, 4
+_CALL_LINKS, _CALL_DELAYS = 4, 4
 """How many of the `Links` and of the `Delays` are for calls."""
 
 
@@ -32,11 +34,19 @@ class Leads(NamedTuple):
     last: int
 
 
+class DeviceLeads(NamedTuple):
+    """How far a GPU is ahead of the last to finish, as it begins a block and as it ends it."""
+
+    first: int
+    last: int
+
+
 class Replay(NamedTuple):
     """The times of all the blocks. Each block's work follows that of the block before it."""
 
     times: Times
     leads: list[Leads]
+    device_leads: list[dict[int, DeviceLeads]]
 
 
 class _Releases(NamedTuple):
@@ -55,7 +65,7 @@ class _SampledBlock:
         self._calls, self._rows, self.lead = calls, rows, lead
         links, delays = found.links, found.delays
         own = [calls] * _CALL_LINKS + [rows] * (len(links) - _CALL_LINKS)
-        targets = calls, calls, rows, calls, calls, rows, rows
+        targets = calls, calls, rows, rows, calls, calls, rows, rows
         self._links = Links(
             *(
                 np.maximum(values[part] - np.int32(target.start), -1)
@@ -76,9 +86,12 @@ class _SampledBlock:
         queued = np.where(before >= 0, recorded.end[before], 0) + delays.gap[rows][firsts] - began
         held = np.minimum(recorded.start[rows][firsts] - began, lead)
         self._gaps = _Releases(firsts, np.maximum(queued, held))
+        devices = found.work["device_id"][rows]
+        self._by_device = {int(devices[own[0]]): own for own in split(devices)}
+        self._first_devices = devices[firsts]
 
-    def replay(self, delays: Delays, lead: int) -> Times:
-        """The block's times if the host begins it so far ahead."""
+    def replay(self, delays: Delays, lead: int, most_ahead: Mapping[int, int]) -> Times:
+        """The block's times if the host begins it so far ahead, and these GPUs at most so far."""
         own = Delays(
             *(values[self._calls] for values in delays[:_CALL_DELAYS]),
             *(values[self._rows] for values in delays[_CALL_DELAYS:]),
@@ -90,7 +103,19 @@ class _SampledBlock:
             gap=self._released(own.gap, self._gaps, lead),
             event_gap=self._released(own.event_gap, self._events, lead),
         )
-        return Times(*_replay.replay(self._links, own))
+        for device, ahead in most_ahead.items():
+            firsts = self._gaps.rows[self._first_devices == device]
+            own.gap[firsts] = np.maximum(own.gap[firsts], lead - ahead)
+        return Times(*_replay.replay(self._links, own, UNLINKED))
+
+    def device_leads(self, times: Times, lead: int) -> dict[int, DeviceLeads]:
+        finished = int(times.end.max(initial=lead))
+        return {
+            device: DeviceLeads(
+                lead - int(times.start[own].min()), finished - int(times.end[own].max())
+            )
+            for device, own in self._by_device.items()
+        }
 
     def _released(self, delays: Column, releases: _Releases, lead: int) -> Column:
         """The waits shrink with a shorter lead, and all end later with a longer one."""
@@ -145,19 +170,23 @@ class Blocks:
         the lead by the end of the block before. A baseline has at least the recorded leads.
         """
         if not self._blocks:
-            return Replay(self.found.replay(delays), [])
-        replay, share = self._in_turn(delays, baseline, 1.0)
-        if self._is_sample and share < 1:
+            return Replay(self.found.replay(delays), [], [])
+        replay, share = self._in_turn(delays, baseline, 1.0, {})
+        last = replay.device_leads[-1]
+        if self._is_sample and (share < 1 or _most_ahead(baseline, 0, last)):
             # A faster GPU uses up the lead once, and not in each block that the first stands for.
-            replay, _ = self._in_turn(delays, baseline, share)
+            replay, _ = self._in_turn(delays, baseline, share, last)
         return replay
 
     def _in_turn(
-        self, delays: Delays, baseline: Replay | None, share: float
+        self, delays: Delays, baseline: Replay | None, share: float, devices: dict[int, DeviceLeads]
     ) -> tuple[Replay, float]:
-        """A replay whose host starts with this share of its lead, and the share it ends with."""
+        """A replay whose host starts with this share of its lead, and the share it ends with.
+
+        `devices` are the GPUs' leads in the block that is taken to come before the first.
+        """
         leads: list[Leads] = []
-        found, finished, gain = [], 0, 0
+        found, device_leads, finished, gain = [], [], 0, 0
         usuals = baseline.leads if baseline else self._recorded
         for number, (block, usual) in enumerate(zip(self._blocks, usuals, strict=True)):
             if number:
@@ -167,13 +196,32 @@ class Blocks:
                     # A short lead tells little of what becomes of a long one.
                     share += (min(leads[-1].last, before) - share * before) / most
             lead = int(share * usual.first) + gain
-            times = block.replay(delays, lead)
+            times = block.replay(delays, lead, _most_ahead(baseline, number, devices))
+            device_leads.append(devices := block.device_leads(times, lead))
             leads.append(Leads(lead, _last_lead(times.call_end, times.end, lead)))
             for values in times.call_start, times.call_end, times.start, times.end:
                 values += finished - lead
             finished = int(times.end.max(initial=finished))
             found.append(times)
-        return Replay(Times(*map(np.concatenate, zip(*found, strict=True))), leads), share
+        joined = Times(*map(np.concatenate, zip(*found, strict=True)))
+        return Replay(joined, leads, device_leads), share
+
+
+def _most_ahead(
+    baseline: Replay | None, number: int, before: Mapping[int, DeviceLeads]
+) -> dict[int, int]:
+    """For each GPU that had lost lead by the end of the block before, the most it has in this one.
+
+    A GPU that falls behind as another gets faster would otherwise start afresh in every block.
+    """
+    if baseline is None:
+        return {}
+    usual, usual_before = baseline.device_leads[number], baseline.device_leads[number - 1]
+    return {
+        device: int(own.last * max(usual[device].first / usual_before[device].last, 1))
+        for device, own in before.items()
+        if device in usual and own.last < usual_before[device].last
+    }
 
 
 def _last_lead(returned: Column, ended: Column, drained: int) -> int:

@@ -31,13 +31,16 @@ class Cause(IntEnum):
 
 
 class Links(NamedTuple):
-    """Indices of earlier rows, or -1. The first three are for calls, and the rest for work."""
+    """Indices of earlier rows, or -1. The first four are for calls, and the rest for work."""
 
     after: Column
     """The last call to return before this one began, on any thread."""
     same_thread: Column
     awaited: Column
     """The work that the call waits for. If that is missing, `wake` counts from the origin."""
+    also_awaited: Column
+    """More work that it waits for, with a column for each device if there are several. This never
+    decides a recorded time."""
     owner: Column
     """The call among whose work the row is sorted, even if its own `launch` is not known."""
     launch: Column
@@ -96,7 +99,7 @@ class Dependencies:
     holes: Holes
 
     def replay(self, delays: Delays) -> Times:
-        return Times(*_replay.replay(self.links, delays))
+        return Times(*_replay.replay(self.links, delays, UNLINKED))
 
     def shorten_calls(self, delays: Delays, calls: Column, by: Column) -> None:
         """Take time out of these calls, and start their work that much sooner."""

@@ -73,7 +73,8 @@ def dependencies(tables: Tables, parts: Steps = NO_STEPS) -> Dependencies:
     same_stream, other_stream, *starts = _work_chain(
         calls, work, launch, waits.cost, holes.drained_at(launched_at), origin
     )
-    links = after, same_thread, waits.awaited, owner, launch, same_stream, other_stream
+    awaited = waits.awaited, waits.waits_for_other_devices()
+    links = after, same_thread, *awaited, owner, launch, same_stream, other_stream
     delays = pause, thread_pause, waits.cost, waits.wake, *starts, work["end"] - work["start"]
     return Dependencies(
         calls,
@@ -204,6 +205,27 @@ class _CallWaits:
         ended = queue.last_ended(self._launched[launches], end[is_slow])
         was_held = (ended >= 0) & (self._work["end"][ended] > self._calls["start"][launches])
         self._wait(launches[was_held], ended[was_held], usual[was_held])
+
+    def waits_for_other_devices(self) -> Column:
+        """For each call and device, work that the call waits for though it was done in time.
+
+        Only the device that finishes last is seen to hold the host up, but another would once that
+        one is faster. So if a device has finished by the last sync before its next launch, that
+        sync is taken to wait for it, directly or through an event.
+        """
+        devices = split(self._work["device_id"])
+        found = np.full((len(self._calls), len(devices) if devices[1:] else 0), -1, np.int32)
+        syncs = np.flatnonzero(self._is_sync)
+        launched, returned = self._launched[syncs], self.returned[syncs]
+        for awaited, rows in zip(found.T, devices, strict=False):
+            ends = self._work["end"][rows]
+            is_latest = ends == np.maximum.accumulate(ends)
+            count = np.searchsorted(rows, launched)
+            latest = np.append(-1, np.maximum.accumulate(np.where(is_latest, rows, -1)))[count]
+            is_last_sync = np.diff(count, append=-1) != 0
+            is_wait = is_last_sync & (self._work["end"][latest] <= returned)
+            awaited[syncs[is_wait]] = latest[is_wait]
+        return found
 
     def add_waits_for_missing_work(self, loading: Intervals) -> None:
         """A host that is ahead makes its first calls after a hole while the missing work runs.
