@@ -171,19 +171,19 @@ class Blocks:
         """
         if not self._blocks:
             return Replay(self.found.replay(delays), [], [])
-        replay, share = self._in_turn(delays, baseline, 1.0, {})
-        last = replay.device_leads[-1]
-        if self._is_sample and (share < 1 or _most_ahead(baseline, 0, last)):
+        replay, share, device_shares = self._in_turn(delays, baseline, 1.0, {})
+        if self._is_sample and min([share, *device_shares.values()]) < 1:
             # A faster GPU uses up the lead once, and not in each block that the first stands for.
-            replay, _ = self._in_turn(delays, baseline, share, last)
+            replay, _, _ = self._in_turn(delays, baseline, share, device_shares)
         return replay
 
     def _in_turn(
-        self, delays: Delays, baseline: Replay | None, share: float, devices: dict[int, DeviceLeads]
-    ) -> tuple[Replay, float]:
-        """A replay whose host starts with this share of its lead, and the share it ends with.
+        self, delays: Delays, baseline: Replay | None, share: float, device_shares: dict[int, float]
+    ) -> tuple[Replay, float, dict[int, float]]:
+        """A replay that starts with these shares of the leads, and the shares that it ends with.
 
-        `devices` are the GPUs' leads in the block that is taken to come before the first.
+        Without its own share, a GPU that falls behind as another gets faster would start afresh in
+        every block.
         """
         leads: list[Leads] = []
         found, device_leads, finished, gain = [], [], 0, 0
@@ -196,32 +196,26 @@ class Blocks:
                     # A short lead tells little of what becomes of a long one.
                     share += (min(leads[-1].last, before) - share * before) / most
             lead = int(share * usual.first) + gain
-            times = block.replay(delays, lead, _most_ahead(baseline, number, devices))
-            device_leads.append(devices := block.device_leads(times, lead))
+            usual_devices = baseline.device_leads[number] if baseline else {}
+            most_ahead = {
+                device: int(device_shares[device] * max(own.first, 0))
+                for device, own in usual_devices.items()
+                if device_shares.get(device, 1) < 1
+            }
+            times = block.replay(delays, lead, most_ahead)
+            device_leads.append(block.device_leads(times, lead))
+            device_shares = device_shares | {
+                device: device_leads[-1][device].last / own.last
+                for device, own in usual_devices.items()
+                if own.last
+            }
             leads.append(Leads(lead, _last_lead(times.call_end, times.end, lead)))
             for values in times.call_start, times.call_end, times.start, times.end:
                 values += finished - lead
             finished = int(times.end.max(initial=finished))
             found.append(times)
         joined = Times(*map(np.concatenate, zip(*found, strict=True)))
-        return Replay(joined, leads, device_leads), share
-
-
-def _most_ahead(
-    baseline: Replay | None, number: int, before: Mapping[int, DeviceLeads]
-) -> dict[int, int]:
-    """For each GPU that had lost lead by the end of the block before, the most it has in this one.
-
-    A GPU that falls behind as another gets faster would otherwise start afresh in every block.
-    """
-    if baseline is None:
-        return {}
-    usual, usual_before = baseline.device_leads[number], baseline.device_leads[number - 1]
-    return {
-        device: int(own.last * max(usual[device].first / usual_before[device].last, 1))
-        for device, own in before.items()
-        if device in usual and own.last < usual_before[device].last
-    }
+        return Replay(joined, leads, device_leads), share, device_shares
 
 
 def _last_lead(returned: Column, ended: Column, drained: int) -> int:
