@@ -1,11 +1,14 @@
 """Jobs with tensor, data and pipeline groups. benchmarks/stragglers.py runs far more of them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from cuda_monitor.analysis import ranks
 from cuda_monitor.analysis.rank_profile import profile
 from cuda_monitor.analysis.ranks import waits
+from cuda_monitor.analysis.ranks.clocks import estimate_clocks
 from cuda_monitor.display.report.job import of_job
 from tests.simulated_jobs import MS, Job, Simulation, random_job
 
@@ -50,6 +53,22 @@ def test_an_offset_that_may_be_whole_steps_off_is_said_to_be_unknown():
     _, clock = found.clocks.values()
     assert abs(clock.offset_ns - np.diff(simulation.offsets)[0]) <= clock.error_ns + MS
     assert "1 of 2 clocks are unknown" in " ".join(of_job(found, [], {}, (), []).lines)
+
+
+@pytest.mark.parametrize(
+    ("size", "fault", "seed", "unrecorded"),
+    [
+        pytest.param(32, "host", 31081, 0.25, id="as many steps, but not the same"),
+        pytest.param(64, "host", 31066, 0.25, id="one of many fits is whole by chance"),
+        pytest.param(16, "host", 31056, 0.25, id="a step away, the clocks would agree"),
+        pytest.param(256, "tenth", 31007, 0, id="another stage's collectives fit too"),
+    ],
+)
+def test_a_clock_is_within_its_stated_error(size, fault, seed, unrecorded):
+    simulation = Simulation(replace(random_job(size, fault, seed), unrecorded=unrecorded))
+    clocks = estimate_clocks(profiles(simulation)).values()
+    for clock, offset in zip(clocks, simulation.offsets - simulation.offsets[0], strict=True):
+        assert abs(clock.offset_ns - offset) < (clock.error_ns + MS if clock.is_in_doubt else MS)
 
 
 def test_each_group_has_its_row_and_one_of_the_stragglers_is_named():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -26,6 +27,8 @@ from cuda_monitor.tables import Rows
 _READ = 2048
 """How many of a rank's collectives are looked at."""
 _CHANNELS_TRIED = _RANKS_TRIED = 16
+_MOST_STAGES = 4
+"""How many kinds of stage a pipeline is taken to have, such as the first, the last and the rest."""
 
 
 class Clock(NamedTuple):
@@ -55,16 +58,19 @@ def estimate_clocks(profiles: Sequence[Profile]) -> dict[str, Clock]:
         members.setdefault(clock_name(profile), []).append(profile)
     names = list(members)
     chosen = [_by_channel(own) for own in members.values()]
+    runs = _runs(list(members.values()))
     clocks: dict[int, Clock] = {}
     aligned: dict[CollectiveChannel, list[int]] = {}
-    stride = 0  # How many hosts lie between one stage of a pipeline and the next.
+    # The steadiest sends show how many hosts lie between one stage of a pipeline and the next.
+    stride, stride_jump = 0, math.inf
 
     def links(host: int) -> Iterator[tuple[OffsetFit, tuple[CollectiveChannel, int]]]:
         shared = [channel for channel in chosen[host] if channel in aligned]
         for channel in shared[:_CHANNELS_TRIED]:
             known = aligned[channel]
             for other in sorted({known[0], known[-1], host - stride}.intersection(known)):
-                if fit := _fit(chosen[host][channel], chosen[other][channel], channel):
+                own, others = chosen[host][channel], chosen[other][channel]
+                if fit := _fit(own, others, channel, is_same_run=runs[host] == runs[other]):
                     yield fit, (channel, other)
 
     # A host that shares no group with the earlier ones gets a second chance after the later ones.
@@ -74,14 +80,18 @@ def estimate_clocks(profiles: Sequence[Profile]) -> dict[str, Clock]:
         # Hosts that only do the same work at about the same time fit too, but less steadily.
         tried = dict(links(host))
         good = steadiest(tried)
+        implied = {fit: _moved(clocks[tried[fit][1]], fit, names[host]) for fit in tried}
+        sure = [fit for fit in good if not implied[fit].is_in_doubt]
         # Two hosts' sends need not be to each other, so a collective is the better witness.
-        of_collectives = [fit for fit in good if tried[fit][0].operation != SEND_RECV]
-        if fit := max(of_collectives or good, key=_merit, default=None):
+        of_collectives = [fit for fit in sure or good if tried[fit][0].operation != SEND_RECV]
+        if fit := max(of_collectives or sure or good, key=_merit, default=None):
+            # One of many fits can be steady by luck, so it counts for less than many that agree.
+            rivals = [implied[each] for each in sure]
+            rivals += _better_supported(implied[fit], list(implied.values()))
+            clocks[host] = _allowing_for(implied[fit], rivals)
             channel, other = tried[fit]
-            _, offset, error = clocks[other]
-            error = None if error is None else error + fit.error_ns
-            clocks[host] = Clock(names[host], offset + fit.offset_ns, error)
-            stride = host - other if channel.operation == SEND_RECV else stride
+            if channel.operation == SEND_RECV and fit.jump_ns < stride_jump:
+                stride, stride_jump = host - other, fit.jump_ns
         elif not clocks or is_last_chance:
             clocks[host] = Clock(names[host], 0, None if clocks else 0)
         else:
@@ -89,6 +99,41 @@ def estimate_clocks(profiles: Sequence[Profile]) -> dict[str, Clock]:
         for channel in chosen[host]:
             aligned.setdefault(channel, []).append(host)
     return {name: clocks[host] for host, name in enumerate(names)}
+
+
+def _runs(hosts: Sequence[Sequence[Profile]]) -> Sequence[object]:
+    """For each host, a value that is equal for those that recorded the same steps.
+
+    Those launch equally many kernels. Two of many hosts can do so by chance, so it counts only if
+    the hosts fall into a few such sets, as the stages of a pipeline do.
+    """
+    counts = [frozenset(int(each.kernels.launches.sum()) for each in own) for own in hosts]
+    return counts if len(set(counts)) <= min(len(hosts) / 2, _MOST_STAGES) else range(len(hosts))
+
+
+def _moved(other: Clock, fit: OffsetFit, name: str) -> Clock:
+    """The clock that has this fit to another."""
+    error = None if other.error_ns is None else other.error_ns + fit.error_ns
+    return Clock(name, other.offset_ns + fit.offset_ns, error)
+
+
+def _better_supported(clock: Clock, estimates: Sequence[Clock]) -> list[Clock]:
+    """The estimates that over twice as many of them agree with as with this one."""
+
+    def support(one: Clock) -> int:
+        return sum(abs(own.offset_ns - one.offset_ns) <= SYNCHRONISED_NS for own in estimates)
+
+    return [own for own in estimates if support(own) > 2 * support(clock)]
+
+
+def _allowing_for(clock: Clock, others: Sequence[Clock]) -> Clock:
+    """The clock, with an error that reaches to each other estimate of it that is far away."""
+    if clock.error_ns is None:
+        return clock
+    apart = [abs(own.offset_ns - clock.offset_ns) for own in others if own.error_ns is not None]
+    return clock._replace(
+        error_ns=max([clock.error_ns, *(n for n in apart if n > SYNCHRONISED_NS)])
+    )
 
 
 def _merit(fit: OffsetFit) -> tuple[int, int]:
@@ -106,7 +151,11 @@ def _by_channel(profiles: Sequence[Profile]) -> dict[CollectiveChannel, list[Pro
 
 
 def _fit(
-    own: Sequence[Profile], others: Sequence[Profile], channel: CollectiveChannel
+    own: Sequence[Profile],
+    others: Sequence[Profile],
+    channel: CollectiveChannel,
+    *,
+    is_same_run: bool,
 ) -> OffsetFit | None:
     """The recordings may have begun together, or else the clocks may nearly agree."""
     beginnings = [0]
@@ -121,9 +170,10 @@ def _fit(
         # Only the second tells of the clocks, and its kernels are far slower.
         if not channel.group and channel.operation != SEND_RECV:
             slow = [_slow_ends(ranks, channel, beginning) for ranks in (own, others)]
-            fit = fit_offset(slow[0], slow[1:]) if min(map(len, slow)) >= 2 * FEWEST_PAIRS else None
+            if min(map(len, slow)) >= 2 * FEWEST_PAIRS:
+                fit = fit_offset(slow[0], slow[1:], is_same_run=is_same_run)
         ends = [_kernels(profile, channel, beginning)["end"] for profile in (own[0], *peers)]
-        fits.append(fit or fit_offset(ends[0], ends[1:]))
+        fits.append(fit or fit_offset(ends[0], ends[1:], is_same_run=is_same_run))
     return best_fit(fits)
 
 

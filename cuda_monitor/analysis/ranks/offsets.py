@@ -38,21 +38,35 @@ class OffsetFit(NamedTuple):
     """How much the difference changes from one pair to the next."""
 
 
-def fit_offset(own: Column, references: Sequence[Column]) -> OffsetFit | None:
-    """The best fit of these sorted times to any of the references, which are all of one clock."""
+def fit_offset(
+    own: Column, references: Sequence[Column], *, is_same_run: bool = False
+) -> OffsetFit | None:
+    """The best fit of these sorted times to any of the references, which are all of one clock.
+
+    `is_same_run` says that the recordings are known to hold the same steps.
+    """
     references = [ends for ends in references if len(ends) >= FEWEST_PAIRS]
     if len(own) < FEWEST_PAIRS or not references:
         return None
     outermost = references[:: max(len(references) - 1, 1)]
     clusters = [cluster for ends in outermost for cluster in _clusters(own, ends)]
     fits = [fit for ends in references for each in clusters if (fit := _paired(own, ends, *each))]
-    if (best := best_fit(fits)) is None or abs(best.offset_ns) <= SYNCHRONISED_NS:
+    if (best := best_fit(fits)) is None:
+        return None
+    is_synchronised = abs(best.offset_ns) <= SYNCHRONISED_NS
+    if is_same_run and is_synchronised:
         return best
-    # Where steps are very regular, a fit that is whole steps off is as steady as the true one.
-    # That leaves no doubt if one fit pairs all of both recordings, and no other is steadier.
-    is_whole = best.pairs >= len(own) and any(len(ends) == len(own) for ends in references)
+    # Where steps are very regular, a fit that is whole steps off is as steady as the true one, and
+    # has the most pairs if it lays one recording over the other. So the best must be clearly the
+    # steadiest. Less is asked if it is what the same steps, or clocks that agree, would give.
     rivals = [fit for fit in fits if fit.pairs >= _FAIR_SHARE * best.pairs]
-    rivals = [f for f in rivals if (_beats(f, best, 2) if is_whole else not _beats(best, f, 2))]
+    is_whole = best.pairs >= len(own) and any(len(ends) == len(own) for ends in references)
+    if is_same_run and is_whole:
+        rivals = [fit for fit in rivals if _beats(fit, best, 2)]
+    elif is_synchronised:
+        rivals = [fit for fit in rivals if fit.jump_ns < best.jump_ns]
+    else:
+        rivals = [fit for fit in rivals if not _beats(best, fit, 2)]
     apart = [abs(fit.offset_ns - best.offset_ns) for fit in rivals]
     return best._replace(error_ns=max([best.error_ns, *apart]))
 
