@@ -34,7 +34,7 @@ _THROUGH_HOST = re.compile(r"^memcpy (?!dtod)")
 _Key = TypeVar("_Key")
 
 
-class CallSite(NamedTuple):
+class WorkSource(NamedTuple):
     """Where calls come from, and where their work runs."""
 
     recorded_origin: Origin
@@ -62,11 +62,11 @@ class Amount(NamedTuple):
 class CallTally:
     """Main kernels are known by their names, in sorted order. Auxiliary work has no name here."""
 
-    whole: Mapping[tuple[CallSite, tuple[str, ...]], Amount] = field(default_factory=dict)
+    whole: Mapping[tuple[WorkSource, tuple[str, ...]], Amount] = field(default_factory=dict)
     """Calls that have all their work in one piece, by their main kernels."""
-    at_edges: Mapping[tuple[CallSite, tuple[int, ...], str], Amount] = field(default_factory=dict)
+    at_edges: Mapping[tuple[WorkSource, tuple[int, ...], str], Amount] = field(default_factory=dict)
     """The kernels of calls that may have more in another piece, by the call's thread and times."""
-    without_call: Mapping[tuple[CallSite, str], Amount] = field(default_factory=dict)
+    without_call: Mapping[tuple[WorkSource, str], Amount] = field(default_factory=dict)
     """Kernels whose call on the host is not known, as a replayed node's is not."""
 
     def __add__(self, other: CallTally) -> CallTally:
@@ -76,10 +76,10 @@ class CallTally:
             _added(self.without_call, other.without_call),
         )
 
-    def calls(self) -> dict[tuple[CallSite, tuple[str, ...]], Amount]:
+    def calls(self) -> dict[tuple[WorkSource, tuple[str, ...]], Amount]:
         """All the calls by their main kernels, once every piece has been added."""
         found = defaultdict(Amount, self.whole)
-        by_call: dict[tuple[CallSite, tuple[int, ...]], dict[str, Amount]] = defaultdict(dict)
+        by_call: dict[tuple[WorkSource, tuple[int, ...]], dict[str, Amount]] = defaultdict(dict)
         for (site, call, name), amount in self.at_edges.items():
             by_call[site, call][name] = amount
         for (site, _), kernels in by_call.items():
@@ -87,7 +87,7 @@ class CallTally:
             one = Amount(1, sum(amount.total_ns for amount in kernels.values()))
             found[site, tuple(names)] = found[site, tuple(names)].plus(one)
 
-        by_site: dict[CallSite, dict[str, Amount]] = defaultdict(dict)
+        by_site: dict[WorkSource, dict[str, Amount]] = defaultdict(dict)
         for (site, name), amount in self.without_call.items():
             by_site[site][name] = amount
         for site, kernels in by_site.items():
@@ -103,7 +103,9 @@ def _added(one: Mapping[_Key, Amount], other: Mapping[_Key, Amount]) -> dict[_Ke
     return found
 
 
-def _inferred_calls(site: CallSite, kernels: Mapping[str, Amount]) -> dict[tuple[str, ...], Amount]:
+def _inferred_calls(
+    site: WorkSource, kernels: Mapping[str, Amount]
+) -> dict[tuple[str, ...], Amount]:
     """The calls that these kernels must have come from. The first get any time that is left over.
 
     Each main kernel of a matmul or an elementwise operator is a call. Other operators launch
@@ -138,7 +140,7 @@ def tally_calls(
     is_replayed = (rows["graph_node_id"] != 0).view(np.uint8)
     places, firsts = group(found.groups, is_replayed, rows["device_id"])
     sites = [
-        CallSite(found.origins[own], found.is_unheard[own], bool(node), device)
+        WorkSource(found.origins[own], found.is_unheard[own], bool(node), device)
         for own, (node, device) in zip(
             found.groups[firsts], rows[["graph_node_id", "device_id"]][firsts].tolist(), strict=True
         )
@@ -160,8 +162,8 @@ def tally_calls(
     is_at_edge = has_call.copy()
     is_at_edge[has_call] = _is_at_edge(where(rows, has_call), operators, calls[has_call])
 
-    at_edges: dict[tuple[CallSite, tuple[int, ...], str], Amount] = defaultdict(Amount)
-    without_call: dict[tuple[CallSite, str], Amount] = defaultdict(Amount)
+    at_edges: dict[tuple[WorkSource, tuple[int, ...], str], Amount] = defaultdict(Amount)
+    without_call: dict[tuple[WorkSource, str], Amount] = defaultdict(Amount)
     for place, call, name, amount in work.only(is_at_edge | ~has_call).amounts():
         site, text = sites[place], strings[name]
         if call < 0:
@@ -174,7 +176,7 @@ def tally_calls(
 
 
 def _host_calls(
-    tables: Tables, rows: Rows, places: Column, sites: Sequence[CallSite]
+    tables: Tables, rows: Rows, places: Column, sites: Sequence[WorkSource]
 ) -> tuple[Rows, Column]:
     """Rows of `operators`, and for each row of work the index of the call that made it, or -1."""
     around = enclosing_operator_rows(tables, rows)
@@ -219,8 +221,8 @@ class _CalledWork(NamedTuple):
         return list(zip(*(values[firsts].tolist() for values in keys), amounts, strict=True))
 
     def whole_calls(
-        self, sites: Sequence[CallSite], strings: Strings
-    ) -> dict[tuple[CallSite, tuple[str, ...]], Amount]:
+        self, sites: Sequence[WorkSource], strings: Strings
+    ) -> dict[tuple[WorkSource, tuple[str, ...]], Amount]:
         calls, firsts = group(self.places, self.calls)
         is_main = self.names != 0
         # The sum of a random number for each name tells one set of kernels from another.
@@ -231,7 +233,7 @@ class _CalledWork(NamedTuple):
         kernels: list[list[str]] = [[] for _ in examples]
         for row in np.flatnonzero(is_main & (examples[kinds[calls]] == calls)).tolist():
             kernels[kinds[calls[row]]].append(strings[self.names[row]])
-        found: dict[tuple[CallSite, tuple[str, ...]], Amount] = defaultdict(Amount)
+        found: dict[tuple[WorkSource, tuple[str, ...]], Amount] = defaultdict(Amount)
         amounts = map(Amount, runs.tolist(), times.tolist())
         for row, names, amount in zip(firsts[examples], kernels, amounts, strict=True):
             key = sites[self.places[row]], tuple(sorted(names))
