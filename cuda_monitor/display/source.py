@@ -6,6 +6,7 @@ only from regular files of a sane size.
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 import warnings
@@ -13,7 +14,6 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from importlib.util import decode_source
-from types import CodeType
 
 from cuda_monitor.analysis.focus import trace_extent
 from cuda_monitor.analysis.names import printable
@@ -23,8 +23,6 @@ from cuda_monitor.tables import Tables
 
 LARGEST_FILE = 4 << 20
 _LONGEST_LINE = 200
-_CALLS_UNNAMED = re.compile(r"^\s*@|\b(?:def|for|yield|await|next)\b")
-"""Lines that resume a generator, and a function's first, which torch.profiler gives for all."""
 
 
 class SourceFiles:
@@ -37,7 +35,6 @@ class SourceFiles:
             (strings[file], line): strings[function]
             for file, line, function in frames[["file_id", "line", "function_id"]].tolist()
         }
-        self._frames, self._strings = frames, strings
         self._short = short_paths(file for file, _ in self._functions)
         self._recorded = tables.info.start or trace_extent(trace)[0]
         self._files: dict[str, _SourceFile] = {}
@@ -53,7 +50,7 @@ class SourceFiles:
     def text(self, file: str, line: int) -> str:
         """A line without its indentation, as printable text. Empty if it cannot be read.
 
-        Of a file that was written since, a line is withheld if its function has no code there.
+        Of a file that was written since, a line is withheld if it is now in another function.
         """
         if file not in self._files:
             self._files[file] = _SourceFile(file)
@@ -61,38 +58,16 @@ class SourceFiles:
         if not 0 < line <= len(source.lines):
             return ""
         function = self._functions.get((file, line), "")
-        if source.written > self._recorded and not source.has_code_at(function, line):
+        if source.written > self._recorded and not source.is_in(function, line):
             return ""
         text = source.lines[line - 1].strip().expandtabs(4)
         return printable(text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}…")
 
     @property
     def written_since(self) -> list[str]:
-        """The short names of the newer files that were read, and that do not fit the stacks.
-
-        A checkout or a copy makes a file newer too, so its time alone does not show an edit.
-        """
-        newer = {file: own for file, own in self._files.items() if own.written > self._recorded}
-        if not newer:
-            return []
-        edited = {
-            file
-            for (file, line), function in self._functions.items()
-            if line and file in newer and not newer[file].has_code_at(function, line)
-        }
-        edited |= {
-            file
-            for file, line, function, callee in self._calls()
-            if line and file in newer and newer[file].calls_only_elsewhere(function, line, callee)
-        }
-        return [self._short[file] for file in newer if file in edited]
-
-    def _calls(self) -> set[tuple[str, int, str, str]]:
-        """The file, line and function of each frame that calls another, and that one's function."""
-        text, columns = self._strings, ["id", "parent_id", "file_id", "line", "function_id"]
-        rows = self._frames[columns].tolist()
-        places = {own: (text[file], line, text[function]) for own, _, file, line, function in rows}
-        return {(*places[parent], text[name]) for _, parent, *_, name in rows if parent in places}
+        """The short names of the files that were read, and are newer than the recording."""
+        newer = (file for file, source in self._files.items() if source.written > self._recorded)
+        return [self._short.get(file, file) for file in newer]
 
 
 def short_paths(paths: Iterable[str]) -> dict[str, str]:
@@ -125,44 +100,20 @@ class _SourceFile:
         except (OSError, ValueError, SyntaxError, LookupError):
             pass
 
-    def has_code_at(self, function: str, line: int) -> bool:
-        """Whether a frame of this function can be at this line.
-
-        Compilers and other releases of Python make up functions, so for a name that the file does
-        not define, any code at the line will do.
-        """
-        if (own := self._code_lines.get(function.rpartition(".")[2])) is not None:
-            return line in own
-        return any(line in lines for lines in self._code_lines.values())
-
-    def calls_only_elsewhere(self, function: str, line: int, callee: str) -> bool:
-        """Whether the function calls this one by name, but not at this line.
-
-        Lines that have moved often land on other code, and this shows it.
-        """
-        own = self._code_lines.get(function.rpartition(".")[2], set())
-        name = callee.rpartition(".")[2]
-        if line not in own or name.startswith("__") or _CALLS_UNNAMED.search(self.lines[line - 1]):
-            return False
-        call = re.compile(rf"(?<!def )\b{re.escape(name)}\(")
-        calling = {number for number in own if call.search(self.lines[number - 1])}
-        return bool(calling) and line not in calling
+    def is_in(self, function: str, line: int) -> bool:
+        """False only if the file defines this function, and the line lies outside it."""
+        extents = self._definitions.get(function.rpartition(".")[2])
+        return extents is None or any(first <= line <= last for first, last in extents)
 
     @cached_property
-    def _code_lines(self) -> dict[str, set[int]]:
-        """The lines that have code, by the name of their function. Nothing of the file is run."""
-        found: dict[str, set[int]] = {}
+    def _definitions(self) -> dict[str, list[tuple[int, int]]]:
+        found: dict[str, list[tuple[int, int]]] = {}
         try:
             with warnings.catch_warnings(action="ignore"):
-                module = compile("\n".join(self.lines), "", "exec", dont_inherit=True, optimize=0)
+                tree = ast.parse("\n".join(self.lines))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return found
-        waiting = [(module, module.co_name)]
-        while waiting:
-            code, outer = waiting.pop()
-            # From Python 3.12 on, a comprehension runs in the frame of the function around it.
-            name = outer if code.co_name.startswith("<") else code.co_name
-            lines = {code.co_firstlineno, *(line for _, _, line in code.co_lines() if line)}
-            found.setdefault(name, set()).update(lines)
-            waiting += [(inner, name) for inner in code.co_consts if isinstance(inner, CodeType)]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                found.setdefault(node.name, []).append((node.lineno, node.end_lineno or 0))
         return found

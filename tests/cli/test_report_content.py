@@ -197,59 +197,6 @@ def test_an_edited_file_is_named_and_a_line_that_left_its_function_is_withheld(r
     assert found["summary"][-1].endswith("newer than the trace: train.py.")
 
 
-def test_a_checkout_of_the_same_source_is_not_said_to_differ(cli, tmp_path):
-    examples = Path(__file__).parents[2] / "examples"
-    (tmp_path / "examples").mkdir()
-    script = tmp_path / "examples/record_gpt2.py"
-
-    def shown(text):
-        script.write_text(text)
-        os.utime(script, ns=(1 << 62, 1 << 62))
-        return cli("report", examples / "gpt2.zip").out
-
-    text = (examples / script.name).read_text()
-    assert "optimizer.step()" in (same := shown(text)) and "may be off" not in same
-    assert "may be off" in shown(f"import os\n{text}")
-
-
-@pytest.mark.parametrize(
-    ("line", "function", "fits"),
-    [
-        (1, "main", True),  # torch.profiler gives a function's first line, here its decorator's.
-        (3, "main", False),
-        (5, "main", True),
-        (5, "<listcomp>", True),
-        (5, "Net.main", True),
-        (5, "<module>", False),
-        (9, "main", False),
-    ],
-)
-def test_a_newer_file_is_named_if_any_frame_does_not_fit_it(tmp_path, line, function, fits):
-    path = tmp_path / "train.py"
-    path.write_text("@wrap\ndef main():\n    # Why.\n    return [\n  f(x)\n  for x in y]\n")
-    os.utime(path, ns=(T0 + MS, T0 + MS))
-    b = OriginBuilder()
-    b.kernel("k", 2, MS, launch=1, origin=b.origin(f"{path}:{line}:{function}", f"{path}:6:main"))
-    files = SourceFiles(b.tables())
-    assert files.text(str(path), 6) == "for x in y]"
-    assert files.written_since == ([] if fits else ["train.py"])
-
-
-@pytest.mark.parametrize(
-    ("line", "callee", "fits"),
-    [(2, "load", True), (3, "load", True), (4, "load", False), (4, "__init__", True)],
-)
-def test_a_newer_file_is_named_if_a_call_has_moved(tmp_path, line, callee, fits):
-    path = tmp_path / "train.py"
-    path.write_text("def main():\n a = load()\n for x in a:\n  Net(x)\n super().__init__()\n")
-    os.utime(path, ns=(T0 + MS, T0 + MS))
-    b = OriginBuilder()
-    b.kernel("k", 2, MS, launch=1, origin=b.origin(f"{path}:{line}:main", f"/lib.py:1:{callee}"))
-    files = SourceFiles(b.tables())
-    assert files.text(str(path), line)
-    assert files.written_since == ([] if fits else ["train.py"])
-
-
 def test_only_regular_python_files_are_read(tmp_path):
     (tmp_path / "notes.txt").write_text("private\n")
     (tmp_path / "link.py").symlink_to("notes.txt")
