@@ -1,7 +1,8 @@
 # distutils: language = c++
 """How long each device was busy with each mix of activities, in one pass and without copies."""
 
-from libc.stdint cimport INT64_MIN, int64_t, uint8_t, uint32_t
+from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint8_t, uint32_t
+from libcpp.algorithm cimport upper_bound
 from libcpp.map cimport map
 
 import numpy as np
@@ -32,7 +33,7 @@ def cover(
     const uint8_t[::1] activity_of_name,
     others,
 ):
-    """By device: its span, and the time covered by each of the 8 sets of activities.
+    """By device: its first start, its last end, and the time that each set of activities covers.
 
     The columns are the kernels'. `others` is the rest of the work. Both are in start order.
     """
@@ -42,16 +43,14 @@ def cover(
     cdef const uint8_t[:] other_activity = others["activity"]
     cdef map[uint32_t, Coverage] devices
     cdef Coverage *device = NULL
+    cdef Coverage *others_device = NULL
     cdef Py_ssize_t count = start.shape[0], other_count = other_start.shape[0], row, other = 0
     with nogil:
         for row in range(count + 1):
             while other < other_count and (row == count or other_start[other] < start[row]):
-                _add(
-                    &devices[other_device[other]],
-                    other_start[other],
-                    other_end[other],
-                    other_activity[other],
-                )
+                if other == 0 or other_device[other] != other_device[other - 1]:
+                    others_device = &devices[other_device[other]]
+                _add(others_device, other_start[other], other_end[other], other_activity[other])
                 other += 1
             if row < count:
                 if name_id[row] >= activity_of_name.shape[0]:
@@ -60,7 +59,7 @@ def cover(
                     device = &devices[device_id[row]]
                 _add(device, start[row], end[row], activity_of_name[name_id[row]])
     return {
-        entry.first: (entry.second.until[7] - entry.second.first, entry.second.covered)
+        entry.first: (entry.second.first, entry.second.until[7], entry.second.covered)
         for entry in devices
     }
 
@@ -86,3 +85,58 @@ def union(const int64_t[:] start, const int64_t[:] end, const uint8_t[:] chosen)
     if count < 0:
         return None
     return edges[:, :count] if 2 * count > start.shape[0] else edges[:, :count].copy()
+
+
+def cover_within(work, activities, const int64_t[:] opened, const int64_t[:] closed):
+    """For each of three sets of activities, how much of some disjoint intervals its work covers.
+
+    The work and the intervals are in start order.
+    """
+    cdef const int64_t[:] start = work["start"]
+    cdef const int64_t[:] end = work["end"]
+    cdef const uint8_t[:] activity = work["activity"]
+    cdef uint8_t[3] mixes = activities
+    cdef int64_t[3] covered = [0, 0, 0], until = [0, 0, 0]
+    cdef Py_ssize_t[3] cursors = [0, 0, 0]
+    cdef Py_ssize_t row, mix, at
+    cdef int64_t since
+    with nogil:
+        for row in range(start.shape[0]):
+            for mix in range(3):
+                if not activity[row] & mixes[mix]:
+                    continue
+                since, until[mix] = max(start[row], until[mix]), max(end[row], until[mix])
+                at = cursors[mix]
+                while at < closed.shape[0]:
+                    covered[mix] += max(min(until[mix], closed[at]) - max(since, opened[at]), 0)
+                    if closed[at] > until[mix]:
+                        break
+                    at += 1
+                cursors[mix] = at
+    return covered
+
+
+def meet(
+    const int64_t[::1] opened,
+    const int64_t[::1] closed,
+    const int64_t[:] start,
+    const int64_t[:] end,
+):
+    """Which rows, each with its end, hold any time of some disjoint intervals in start order."""
+    result = np.zeros(start.shape[0], np.bool_)
+    cdef uint8_t[::1] found = result.view(np.uint8)
+    cdef Py_ssize_t row, at, count = closed.shape[0]
+    # For a row that starts from `low` until `high`, the next interval to close opens at `opening`.
+    cdef int64_t low = 0, high = 0, opening = 0
+    if count == 0:
+        return result
+    cdef int64_t *ends = <int64_t *>&closed[0]
+    with nogil:
+        for row in range(start.shape[0]):
+            if not low <= start[row] < high:
+                at = upper_bound(ends, ends + count, start[row]) - ends
+                low = closed[at - 1] if at else INT64_MIN
+                high = closed[at] if at < count else INT64_MAX
+                opening = opened[at] if at < count else INT64_MAX
+            found[row] = end[row] >= opening
+    return result

@@ -128,30 +128,65 @@ def durations(const int64_t[:] start, const int64_t[:] end, const int32_t[::1] r
     return np.asarray(result)
 
 
-def find(const uint64_t[:] keys, const int32_t[::1] values, const uint64_t[:] wanted):
-    """For each wanted key, the value at the first of the sorted `keys` that equals it.
+def pick(const integer[:] values, const int32_t[:] indices, integer[::1] found, integer missing):
+    """Fill `found` with the value at each index, or with `missing` for a negative index."""
+    cdef Py_ssize_t row, index
+    with nogil:
+        for row in range(indices.shape[0]):
+            index = indices[row]
+            if index >= values.shape[0]:
+                raise IndexError(f"There is no value {index} among {values.shape[0]}.")
+            found[row] = values[index] if index >= 0 else missing
+
+
+def is_rising(const uint64_t[:] values):
+    """Whether each value is greater than the one before."""
+    cdef Py_ssize_t row = 1
+    with nogil:
+        while row < values.shape[0] and values[row - 1] < values[row]:
+            row += 1
+    return row >= values.shape[0]
+
+
+cdef enum:
+    NEARBY = 64
+
+
+def find(const uint64_t[:] keys, const uint64_t[:] wanted):
+    """For each wanted key, the position of the first of the sorted `keys` that equals it.
 
     The result is -1 for a key that is not there, and for the key 0, which stands for no id.
-    Each search spreads out from the last one's result, so nearly sorted queries take linear time.
+    Each search begins near the last one's result, so nearly sorted queries take linear time.
     """
     result = np.empty(wanted.shape[0], np.int32)
     cdef int32_t[::1] found = result
-    cdef Py_ssize_t count = keys.shape[0], at = 0, row, low, high, step
+    cdef Py_ssize_t count = keys.shape[0], at = 0, near = 0, row, low, high, step
     cdef uint64_t key
     with nogil:
         for row in range(wanted.shape[0]):
             key = wanted[row]
-            low, high, step = at - 1, at, 1
-            while high < count and keys[high] < key:
-                low, high, step = high, min(high + step, count), step * 2
-            while low >= 0 and keys[low] >= key:
-                low, high, step = max(low - step, -1), low, step * 2
-            while high - low > 1:
-                at = (low + high) // 2
-                if keys[at] < key:
-                    low = at
-                else:
-                    high = at
-            at = high
-            found[row] = values[at] if key and at < count and keys[at] == key else -1
+            if row % 8 == 0:  # Searches that begin at one place need not wait for one another.
+                near = max(at - NEARBY // 2, 0)
+            if at + 1 < count and keys[at + 1] == key and keys[at] != key:
+                at += 1
+            elif near + NEARBY < count and keys[near] < key <= keys[near + NEARBY]:
+                at, step = near, NEARBY // 2
+                while step:
+                    at += step * (keys[at + step] < key)
+                    step //= 2
+                at += 1
+            else:
+                low, high, step = at - 1, at, 1
+                while high < count and keys[high] < key:
+                    low, high, step = high, min(high + step, count), step * 2
+                while low >= 0 and keys[low] >= key:
+                    low, high, step = max(low - step, -1), low, step * 2
+                while high - low > 1:
+                    at = (low + high) // 2
+                    if keys[at] < key:
+                        low = at
+                    else:
+                        high = at
+                at = high
+            found[row] = at if key and at < count and keys[at] == key else -1
     return result

@@ -61,6 +61,44 @@ def sections(
     return np.asarray(found_times), np.asarray(found_sections), keys
 
 
+def runs(const int64_t[:] times, const uint64_t[:] thread_ids, const int64_t[::1] edges):
+    """Number the moments. Those of a thread with none of the sorted edges between share a number.
+
+    A moment at an edge lies after it.
+    """
+    result = np.empty(times.shape[0], np.int32)
+    cdef int32_t[::1] found = result
+    cdef unordered_map[uint64_t, int32_t] latest  # Each thread's run, counted from 1.
+    cdef int32_t *run = NULL
+    cdef int32_t count = 0, count_at_edge = 0
+    cdef Py_ssize_t row, edge = 0
+    with nogil:
+        for row in range(times.shape[0]):
+            while edge < edges.shape[0] and edges[edge] <= times[row]:
+                edge += 1
+                count_at_edge = count
+            if row == 0 or thread_ids[row] != thread_ids[row - 1]:
+                run = &latest[thread_ids[row]]
+            if run[0] <= count_at_edge:
+                count += 1
+                run[0] = count
+            found[row] = run[0] - 1
+    return result
+
+
+def has_outer_first(spans):
+    """Whether the longer comes first wherever two spans begin together."""
+    cdef const int64_t[:] start = spans["start"]
+    cdef const int64_t[:] end = spans["end"]
+    cdef Py_ssize_t span = 1
+    with nogil:
+        while span < start.shape[0]:
+            if start[span] == start[span - 1] and end[span] > end[span - 1]:
+                break
+            span += 1
+    return span >= start.shape[0]
+
+
 def innermost(spans, const int64_t[:] times, const uint64_t[:] thread_ids):
     """For each moment, the last span to begin of those that are open on its thread, or -1."""
     cdef const int64_t[:] start = spans["start"]
@@ -73,11 +111,15 @@ def innermost(spans, const int64_t[:] times, const uint64_t[:] thread_ids):
     cdef Py_ssize_t row, span = 0
     with nogil:
         for row in range(times.shape[0]):
-            while span < start.shape[0] and start[span] <= times[row]:
-                stacks[span_threads[span]].push_back(span)
-                span += 1
             if row == 0 or thread_ids[row] != thread_ids[row - 1]:
                 stack = &stacks[thread_ids[row]]
+            while span < start.shape[0] and start[span] <= times[row]:
+                if end[span] > times[row]:
+                    if span_threads[span] == thread_ids[row]:
+                        stack.push_back(span)
+                    else:
+                        stacks[span_threads[span]].push_back(span)
+                span += 1
             while not stack.empty() and end[stack.back()] <= times[row]:
                 stack.pop_back()
             found[row] = -1 if stack.empty() else stack.back()

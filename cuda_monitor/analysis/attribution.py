@@ -35,6 +35,10 @@ from cuda_monitor.analysis.slices import Slices
 from cuda_monitor.analysis.work import find_calls, gpu_work
 from cuda_monitor.tables import Rows, Strings, Tables, schema
 from cuda_monitor.tables.container import distinct, in_time_order, join, take
+from cuda_monitor.tables.memo import remembered
+
+_FEW_ROWS = 8
+"""With this many calls for each row, sorting the rows is quicker than a counter for each call."""
 
 
 class Moments(NamedTuple):
@@ -155,6 +159,7 @@ def launch_calls(tables: Tables, rows: Rows) -> NDArray[np.int32]:
     return find_calls(_calls(tables, rows), rows)
 
 
+@remembered
 def host_spans(tables: Tables) -> Rows:
     """When each range was open on a thread: a suspended task's scope only while the task ran.
 
@@ -190,10 +195,16 @@ def moments_at(tables: Tables, times: Column, threads: Column) -> Moments:
     return _moments(tables, rows, times, threads, rows)
 
 
-def _launches(tables: Tables, rows: Rows) -> Moments:
+@remembered
+def launch_moments(tables: Tables, rows: Rows) -> Moments:
     """The launches of those rows whose call is known."""
     calls = _calls(tables, rows)
-    order, launches = _groups.order_by(find_calls(calls, rows), len(calls))
+    found = find_calls(calls, rows)
+    if _FEW_ROWS * len(rows) > len(calls):
+        order, launches = _groups.order_by(found, len(calls))
+    else:
+        order = np.argsort(found, kind="stable")[np.count_nonzero(found < 0) :].astype(np.int32)
+        launches = found[order]
     times, threads = column(calls, "start", np.int64), column(calls, "thread_id", np.uint64)
     return _moments(tables, order, times, threads, launches)
 
@@ -240,7 +251,7 @@ def members_at(tables: Tables, moments: Moments, apart: Sequence[Column] = ()) -
 
 def scope_members(tables: Tables, rows: Rows, apart: Sequence[str] = ()) -> Membership:
     """Which of these rows were launched in which ranges. `apart` names columns of the rows."""
-    moments = _launches(tables, rows)
+    moments = launch_moments(tables, rows)
     return members_at(tables, moments, [rows[name][moments.rows] for name in apart])
 
 
@@ -271,7 +282,7 @@ def path_groups(tables: Tables, rows: Rows) -> tuple[Column, list[str]]:
 
     A path has the scopes around the launch, and then those that the row's origin carries.
     """
-    moments = _launches(tables, rows)
+    moments = launch_moments(tables, rows)
     groups = np.zeros(len(rows), np.int32)
     groups[moments.rows], paths = _path_groups_at(tables, moments)
     carried = carried_scopes(tables, rows)
@@ -319,7 +330,7 @@ def members_by_name(tables: Tables, rows: Rows) -> tuple[Membership, Strings]:
 
 def innermost_names(tables: Tables, rows: Rows) -> NDArray[np.uint32]:
     """For each row, the string id of the innermost scope that launched it, or 0."""
-    return innermost_names_at(tables, _launches(tables, rows), len(rows))
+    return innermost_names_at(tables, launch_moments(tables, rows), len(rows))
 
 
 def innermost_names_at(tables: Tables, moments: Moments, row_count: int) -> NDArray[np.uint32]:

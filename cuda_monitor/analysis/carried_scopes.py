@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column, group, where
-from cuda_monitor.analysis.origins import origin_ids, origin_table, scope_names
+from cuda_monitor.analysis.columns import Column, group, pick, where
+from cuda_monitor.analysis.origins import by_origin, origin_ids, origin_table, scope_names
 from cuda_monitor.tables import Rows, Tables
+from cuda_monitor.tables.memo import remembering
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
@@ -27,11 +28,27 @@ class CarriedScopes(NamedTuple):
     """Names of scopes, outermost first."""
 
 
+class CarriedChains(NamedTuple):
+    """What each row carries."""
+
+    numbers: Column
+    """For each row, an index into `chains`, or -1."""
+    chains: list[tuple[str, ...]]
+
+
 def carried_scopes(tables: Tables, rows: Rows) -> CarriedScopes:
+    """Those of these rows that have `carried_chains`."""
+    numbers, chains = carried_chains(tables, rows)
+    carriers = np.flatnonzero(numbers >= 0)
+    return CarriedScopes(carriers, numbers[carriers], chains)
+
+
+@remembering()
+def carried_chains(tables: Tables, rows: Rows) -> CarriedChains:
     """What these rows carry. Backward work leaves out a scope that is named as the forward pass."""
     origins = _origins_with_scopes(tables)
     if not len(origins):
-        return CarriedScopes(np.empty(0, np.intp), np.empty(0, np.int32), [])
+        return CarriedChains(np.broadcast_to(np.int32(-1), len(rows)), [])
     kinds, firsts = group(origins["scopes_id"], origins["is_backward"])
     chains = [
         tuple(
@@ -41,12 +58,10 @@ def carried_scopes(tables: Tables, rows: Rows) -> CarriedScopes:
         )
         for scopes_id, is_backward in origins[firsts][["scopes_id", "is_backward"]].tolist()
     ]
-    ids = origin_ids(tables, rows)
-    groups, firsts = group(ids)
+    groups, firsts = by_origin(tables, rows)
     kind_by_id = dict(zip(origins["id"].tolist(), kinds.tolist(), strict=True))
-    found = np.array([kind_by_id.get(each, -1) for each in ids[firsts].tolist()], np.int32)[groups]
-    carriers = np.flatnonzero(found >= 0)
-    return CarriedScopes(carriers, found[carriers], chains)
+    found = [kind_by_id.get(each, -1) for each in origin_ids(tables, rows)[firsts].tolist()]
+    return CarriedChains(pick(np.array(found, np.int32), groups), chains)
 
 
 def carried_names(tables: Tables) -> set[str]:

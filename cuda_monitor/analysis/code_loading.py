@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from cuda_monitor.analysis.columns import column, is_any, where
+from cuda_monitor.analysis.columns import is_any, where
 from cuda_monitor.analysis.intervals import Intervals
-from cuda_monitor.analysis.name_patterns import LOADS_CODE, matching
+from cuda_monitor.analysis.name_patterns import LOADS_CODE, rows_named
 from cuda_monitor.analysis.work import timed
 from cuda_monitor.tables import Tables
 
@@ -16,6 +16,6 @@ def code_loading(tables: Tables) -> Intervals:
     overhead, calls = timed(tables, "overhead"), timed(tables, "api_calls")
     return Intervals.of(
         where(overhead, is_any("overhead", overhead, "overhead_kind", *_OVERHEADS)),
-        where(calls, matching(tables.strings, LOADS_CODE)[column(calls, "name_id")]),
+        rows_named(tables.strings, calls, LOADS_CODE),
         timed(tables, "jit"),
     )

@@ -51,6 +51,16 @@ def where(rows: Rows, mask: Column) -> Rows:
     return rows if mask.all() else take(rows, np.flatnonzero(mask))
 
 
+def pick(values: Column, indices: Column, missing: int = 0) -> Column:
+    """The integer at each index, or `missing` for -1. It spares the copies that numpy would make.
+
+    The indices are 32 bits wide.
+    """
+    found = np.empty(len(indices), values.dtype)
+    _groups.pick(values, indices.view(np.int32), found, missing)
+    return found
+
+
 def run_or_where(rows: Rows, mask: Column) -> Rows:
     """Like `where`, but a view if the mask picks one run that is most of the rows."""
     count, first = np.count_nonzero(mask), int(mask.argmax()) if len(mask) else 0
@@ -72,10 +82,22 @@ def is_any(table: str, rows: Rows, name: str, *wanted: str) -> NDArray[np.bool_]
 
 def group(*columns: Column) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Number the distinct combinations of values: each row's group, and each group's first row."""
-    groups = np.zeros(len(columns[0]), np.int32)
+    return refine(np.zeros(len(columns[0]), np.int32), *columns)
+
+
+def refine(
+    groups: NDArray[np.int32], *columns: Column
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Like `group`, for rows that are in groups already. These are overwritten."""
     for values in columns:
         firsts = _groups.refine(groups, values)
     return groups, firsts
+
+
+def distinct_values(values: Column) -> list[int]:
+    """The integers that occur in a column, in the order in which they first do."""
+    found: list[int] = values[_groups.first_rows(values)].tolist()
+    return found
 
 
 def split(*columns: Column) -> list[Column]:

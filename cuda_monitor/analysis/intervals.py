@@ -42,18 +42,13 @@ class Intervals:
 
     def hold(self, times: Column) -> Column:
         """Which of these times lie in the set. An interval does not hold its end."""
-        if len(self.start) == 1:
-            is_inside: Column = (times >= self.start[0]) & (times < self.end[0])
-            return is_inside
-        ends = np.append(self.end, 0)
-        found: Column = times < ends[np.searchsorted(self.start, times, "right") - 1]
-        return found
+        return self.meet(times, times)
 
     def meet(self, start: Column, end: Column) -> Column:
         """Which of these intervals, each with its end, hold any time of the set."""
-        starts = np.append(self.start, np.iinfo(np.int64).max)
-        found: Column = end >= starts[np.searchsorted(self.end, start, "right")]
-        return found
+        opened, closed = (np.ascontiguousarray(edge, np.int64) for edge in (self.start, self.end))
+        start, end = start.astype(np.int64, copy=False), end.astype(np.int64, copy=False)
+        return _coverage.meet(opened, closed, start, end)
 
     def within(self, start: Column, end: Column) -> Column:
         """How much of this set lies between each start and end."""

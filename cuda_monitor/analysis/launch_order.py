@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cuda_monitor.analysis.attribution import can_attribute
-from cuda_monitor.analysis.columns import Column, column, has
+from cuda_monitor.analysis.columns import Column, column, has, pick
 from cuda_monitor.analysis.work import find_calls
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.memo import remembered
@@ -32,7 +32,7 @@ def launch_times(tables: Tables, *work: Rows) -> list[Column]:
         return starts
     found = [find_calls(calls, rows) for rows in work]
     if all(own.min(initial=0) >= 0 for own in found):
-        return [calls["start"][own] for own in found]
+        return [pick(calls["start"], own) for own in found]
     order = np.argsort(np.concatenate(starts), kind="stable")
     start, call = np.concatenate(starts)[order], np.concatenate(found)[order]
     known = np.maximum.accumulate(np.where(call >= 0, np.arange(len(call)), -1))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.analysis.columns import largest_first, where
+from cuda_monitor.analysis import _groups
+from cuda_monitor.analysis.columns import distinct_values, largest_first, where
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.origin_names import OriginGroups, module_name
 from cuda_monitor.analysis.pieces import EVER, Piece, Pieces, as_pieces
 from cuda_monitor.tables import Rows, Tables
 from cuda_monitor.tables.allocations import live_after
-from cuda_monitor.tables.container import distinct, in_time_order, join, not_in
+from cuda_monitor.tables.container import in_time_order, join, not_in, take
 
 BEFORE_RECORDING = "(allocated before recording)"
 UNSEEN_RELEASES = "(releases that were not recorded)"
@@ -34,10 +37,9 @@ def memory_peak(trace: Tables | Pieces) -> Rows:
     trace = as_pieces(trace)
     devices: dict[int, _PeakSearch] = {}
     always = Intervals(np.array([0]), np.array([EVER]))
-    for events, left_out, context in trace.map(_events, {"tensors": None}, always):
-        for device in distinct(np.append(events["device_id"], left_out["device_id"])).tolist():
-            search = devices.setdefault(device, _PeakSearch(context, device))
-            search.add(*(where(rows, rows["device_id"] == device) for rows in (events, left_out)))
+    for stretches, context in trace.map(_stretches, {"tensors": None}, always):
+        for device, stretch in stretches.items():
+            devices.setdefault(device, _PeakSearch(context, device)).add(stretch)
     devices = {device: search for device, search in devices.items() if search.peak[1] >= 0}
     if not devices:
         raise UsageError(
@@ -48,13 +50,52 @@ def memory_peak(trace: Tables | Pieces) -> Rows:
     return np.concatenate(sorted(peaks, key=lambda rows: -rows["bytes"].sum()))
 
 
-def _events(piece: Piece) -> tuple[Rows, Rows, Rows]:
-    """The events that count, those that a selection left out, and the context of them all."""
+class _Stretch(NamedTuple):
+    """What happened on one device in one piece. Only the last event at each address is kept."""
+
+    peak: tuple[Rows, int, int]
+    """The events until the highest total, that total or else -1, and its time."""
+    events: Rows
+    """In the last piece, which nothing follows, there are none."""
+    left_out: Rows
+    """All the events that a selection left out."""
+    last_time: int
+
+
+def _stretches(piece: Piece) -> tuple[dict[int, _Stretch], Rows]:
+    """Each device's stretch, and the context of them all."""
     events, whole = piece.tables["tensors"], piece.unselected or piece.tables
     left_out = (
         not_in(whole["tensors"], events) if len(whole["tensors"]) > len(events) else events[:0]
     )
-    return events, left_out, whole.context.get("tensors", events[:0])
+    devices = {
+        device for rows in (events, left_out) for device in distinct_values(rows["device_id"])
+    }
+    found = {}
+    for device in devices:
+        own, others = (
+            rows if len(devices) == 1 else where(rows, rows["device_id"] == device)
+            for rows in (events, left_out)
+        )
+        latest = own[:0] if piece.end == EVER else _latest_by_address(own)
+        last_time = max(int(rows["timestamp"][-1]) for rows in (own, others) if len(rows))
+        found[device] = _Stretch(_peak(own), latest, others, last_time)
+    return found, whole.context.get("tensors", events[:0])
+
+
+def _peak(events: Rows) -> tuple[Rows, int, int]:
+    if not len(events):
+        return events, -1, 0
+    passed = int(events["allocated_bytes"].argmax()) + 1
+    total = int(events["allocated_bytes"][passed - 1])
+    # The total before the first event counts too: a trace can begin at its peak.
+    if (before := int(events["allocated_bytes"][0] - events["bytes"][0])) >= total:
+        passed, total = 0, before
+    return _latest_by_address(events[:passed]), total, int(events["timestamp"][max(passed - 1, 0)])
+
+
+def _latest_by_address(events: Rows) -> Rows:
+    return take(events, len(events) - 1 - _groups.first_rows(events["address"][::-1])[::-1])
 
 
 class _PeakSearch:
@@ -66,22 +107,13 @@ class _PeakSearch:
         self.peak: tuple[Rows, int, int] = self._live, -1, 0
         """What was live at the highest total so far, that total, and its time."""
 
-    def add(self, events: Rows, left_out: Rows) -> None:
-        self._context = join("tensors", [self._context, left_out])
-        if len(events):
-            self._search(events)
-        time = max(int(rows["timestamp"].max(initial=0)) for rows in (events, left_out))
-        self._live = self._live_after(events, time)
-        self._context = where(self._context, self._context["timestamp"] > time)
-
-    def _search(self, events: Rows) -> None:
-        # The total before the first event counts too: a trace can begin at its peak.
-        before = events["allocated_bytes"][0] - events["bytes"][0]
-        totals = np.append(before, events["allocated_bytes"])
-        passed = int(totals.argmax())
-        if totals[passed] > self.peak[1]:
-            time = int(events["timestamp"][max(passed - 1, 0)])
-            self.peak = self._live_after(events[:passed], time), int(totals[passed]), time
+    def add(self, stretch: _Stretch) -> None:
+        self._context = join("tensors", [self._context, stretch.left_out])
+        until_peak, total, time = stretch.peak
+        if total > self.peak[1]:
+            self.peak = self._live_after(until_peak, time), total, time
+        self._live = self._live_after(stretch.events, stretch.last_time)
+        self._context = where(self._context, self._context["timestamp"] > stretch.last_time)
 
     def _live_after(self, events: Rows, time: int) -> Rows:
         earlier = where(self._context, self._context["timestamp"] <= time)

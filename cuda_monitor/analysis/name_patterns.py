@@ -7,8 +7,8 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor.analysis.columns import Column
-from cuda_monitor.tables import Strings
+from cuda_monitor.analysis.columns import Column, column, pick, where
+from cuda_monitor.tables import Rows, Strings
 
 MATMUL = re.compile(r"gemm|nvjet|cutlass|xmma|matmul|splitKreduce|^Cijk_", re.IGNORECASE)
 OPTIMIZER = re.compile(
@@ -47,6 +47,13 @@ def without_step_numbers(path: str) -> str:
 def matching(strings: Strings, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
     """For each string, whether the pattern is found in it."""
     return np.array([pattern.search(text) is not None for text in strings], bool)
+
+
+def rows_named(strings: Strings, rows: Rows, pattern: re.Pattern[str]) -> Rows:
+    """The rows in whose name the pattern is found. They are not read if it is in no string."""
+    if not (is_found := matching(strings, pattern)).any():
+        return rows[:0]
+    return where(rows, pick(is_found.view(np.uint8), column(rows, "name_id")).view(bool))
 
 
 def named(strings: Strings, ids: Column, pattern: re.Pattern[str]) -> NDArray[np.bool_]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuda_monitor.analysis import _stacks
-from cuda_monitor.analysis.columns import Column, column, has
+from cuda_monitor.analysis.columns import Column, column, has, pick
 from cuda_monitor.analysis.origins import Origin
 from cuda_monitor.analysis.work import find_calls
 from cuda_monitor.tables import Rows, Tables
@@ -28,12 +28,16 @@ def enclosing_operator_rows(tables: Tables, rows: Rows) -> EnclosingOperators:
     operators, calls = tables.with_context("operators"), tables.with_context("api_calls")
     if not (len(operators) and has(calls, "start", "thread_id") and has(rows, "correlation_id")):
         return EnclosingOperators(operators, np.full(len(rows), -1, np.int32))
-    # Of operators that begin together, the longer is the outer.
-    start, end = operators["start"], operators["end"]
-    if ((start[1:] == start[:-1]) & (end[1:] > end[:-1])).any():
-        operators = take(operators, np.lexsort((-end, start)))
-    around_calls = _stacks.innermost(operators, calls["start"], calls["thread_id"])
-    return EnclosingOperators(operators, np.append(around_calls, -1)[find_calls(calls, rows)])
+    operators, around_calls = _around_calls(operators, calls)
+    return EnclosingOperators(operators, pick(around_calls, find_calls(calls, rows), -1))
+
+
+@remembered
+def _around_calls(operators: Rows, calls: Rows) -> EnclosingOperators:
+    if not _stacks.has_outer_first(operators):
+        operators = take(operators, np.lexsort((-operators["end"], operators["start"])))
+    around = _stacks.innermost(operators, calls["start"], calls["thread_id"])
+    return EnclosingOperators(operators, around)
 
 
 def enclosing_operators(tables: Tables, rows: Rows) -> tuple[Column, Column]:
@@ -42,10 +46,7 @@ def enclosing_operators(tables: Tables, rows: Rows) -> tuple[Column, Column]:
     Both are 0 if the call was in no operator.
     """
     operators, found = enclosing_operator_rows(tables, rows)
-    names, inputs = (
-        np.append(column(operators, c), np.uint32(0)) for c in ("name_id", "inputs_id")
-    )
-    return names[found], inputs[found]
+    return pick(column(operators, "name_id"), found), pick(column(operators, "inputs_id"), found)
 
 
 def with_operator(origin: Origin, name: str, inputs: str) -> Origin:

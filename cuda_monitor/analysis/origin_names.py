@@ -10,11 +10,12 @@ import numpy as np
 
 from cuda_monitor._errors import UsageError
 from cuda_monitor.analysis import xla
-from cuda_monitor.analysis.columns import Column, column, group, rows_of, texts
+from cuda_monitor.analysis.columns import Column, column, refine, rows_of, texts
 from cuda_monitor.analysis.operators import enclosing_operators, with_operator
 from cuda_monitor.analysis.origins import (
     Origin,
     Origins,
+    by_origin,
     check_rows,
     origin_table,
     origins_and_unheard,
@@ -22,7 +23,7 @@ from cuda_monitor.analysis.origins import (
 )
 from cuda_monitor.analysis.pieces import Piece, Pieces, as_pieces
 from cuda_monitor.tables import Rows, Tables
-from cuda_monitor.tables.memo import remembered
+from cuda_monitor.tables.memo import remembered, remembering
 
 NO_LINE, NO_MODULE, NO_OPERATOR = "(no Python stack)", "(no module)", "(no operator)"
 UNHEARD = "(graph replay, capture not recorded)"
@@ -137,14 +138,18 @@ class OriginGroups(NamedTuple):
 
     @classmethod
     @remembered
+    @remembering()
     def of(cls, tables: Tables, rows: Rows, *, with_operators: bool = True) -> OriginGroups:
         """Without `with_operators` this is quicker, and an origin may lack its operator."""
         ids, unheard = origins_and_unheard(tables, rows)
         around = enclosing_operators(tables, rows) if with_operators else ()
         ranges = xla.enclosing_ranges(tables, rows)
         unheard = unheard & (ranges == 0)  # XLA makes its graphs at the line that replays them.
-        others = (values for values in (unheard.view(np.uint8), ranges, *around) if values.any())
-        groups, firsts = group(ids, *others)
+        groups, firsts = by_origin(tables, rows)
+        if others := [
+            values for values in (unheard.view(np.uint8), ranges, *around) if values.any()
+        ]:
+            groups, firsts = refine(groups.copy(), *others)
         by_id = origins_of(tables)
         origins = [by_id[each] for each in ids[firsts].tolist()]
         if ranges.any():

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuda_monitor._errors import UsageError
-from cuda_monitor.analysis.columns import column, group, has
+from cuda_monitor.analysis.columns import Column, column, group, has, pick
 from cuda_monitor.analysis.work import find_calls
-from cuda_monitor.tables import Rows, Tables, schema
+from cuda_monitor.tables import Rows, Strings, Tables, schema
 from cuda_monitor.tables.memo import remembered
 
 
@@ -88,9 +88,15 @@ def origins_and_unheard(tables: Tables, rows: Rows) -> tuple[NDArray[np.uint32],
         return ids, is_unknown
     if has_origins(tables):
         calls = tables.with_context("api_calls")
-        called = np.append(column(calls, "origin_id"), np.uint32(0))[find_calls(calls, rows)]
-        np.copyto(ids, called, where=is_unknown)
+        called = pick(column(calls, "origin_id"), find_calls(calls, rows))
+        ids = called if is_unknown.all() else np.where(is_unknown, called, ids)
     return ids, is_unknown & (column(rows, "graph_node_id", np.uint64) != 0)
+
+
+@remembered
+def by_origin(tables: Tables, rows: Rows) -> tuple[Column, Column]:
+    """The rows grouped by `origin_ids`: each row's group, and each group's first row."""
+    return group(origin_ids(tables, rows))
 
 
 def _captured_origin_ids(tables: Tables, rows: Rows) -> NDArray[np.uint32]:
@@ -138,8 +144,23 @@ def stacks(tables: Tables, rows: Rows) -> list[tuple[Frame, ...]]:
 
 @remembered
 def origins_of(tables: Tables) -> Origins:
-    """The same `Origins` for questions that are asked together."""
-    return Origins(tables)
+    """The same `Origins` for tables that have the same ones, as the pieces of a trace do."""
+    stored = {name: origin_table(tables, name) for name in ("frames", "origins", "fused_sources")}
+    last_text = max(
+        int(rows[name].max(initial=0))
+        for table, rows in stored.items()
+        for name in schema.string_columns(table, rows.dtype.names or ())
+    )
+    contents = tuple((table, rows.dtype, rows.tobytes()) for table, rows in stored.items())
+    return _origins_in(contents, tables.strings[: last_text + 1])
+
+
+@lru_cache(maxsize=1)
+def _origins_in(
+    contents: tuple[tuple[str, np.dtype[np.void], bytes], ...], texts: tuple[str, ...]
+) -> Origins:
+    context = {table: np.frombuffer(content, dtype) for table, dtype, content in contents}
+    return Origins(Tables(strings=Strings(texts), context=context))
 
 
 class Origins:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuda_monitor.analysis import _stacks
-from cuda_monitor.analysis.attribution import host_spans, launch_calls, moments_at, scope_members
+from cuda_monitor.analysis import _durations, _stacks
+from cuda_monitor.analysis.alike_launches import alike_launches
+from cuda_monitor.analysis.attribution import host_spans, launch_moments, moments_at, scope_members
 from cuda_monitor.analysis.carried_scopes import carried_scopes
 from cuda_monitor.analysis.columns import Column, column, group, rows_of, sums, texts, where
 from cuda_monitor.analysis.name_patterns import LIBRARY_RANGE, without_step_number
@@ -117,8 +118,10 @@ def _branches(repeated: Collection[str], piece: Piece) -> _Branches:
     tables, work = piece.tables, piece.work.rows
     spans = _own_spans(tables)
     nodes, paths = _nest(tables, spans, repeated)
-    carried = _carried_time(tables, work, spans, nodes, paths)
-    gpu = _gpu_time(tables, work, spans["range_id"])
+    groups, examples = alike_launches(tables, work)
+    totals = _durations.totals(work["start"], work["end"], groups, len(examples))
+    carried = _carried_time(tables, examples, totals, spans, nodes, paths)
+    gpu = _gpu_time(tables, examples, totals, spans["range_id"])
     own_ids = np.array(column(tables["ranges"], "id", np.uint64))
     is_own = np.isin(spans["range_id"], own_ids)
     has_run = np.isin(spans["range_id"], tables["task_runs"]["range_id"])
@@ -214,13 +217,12 @@ def _nest(tables: Tables, spans: Rows, repeated: Collection[str]) -> tuple[Colum
 def _launch_nodes(tables: Tables, work: Rows, spans: Rows, nodes: Column) -> Column:
     """For each row of work, the node of the innermost span around its launch, or -1."""
     spans, nodes = where(spans, nodes >= 0), nodes[nodes >= 0]
-    calls = tables.with_context("api_calls")
-    moments = moments_at(tables, np.ascontiguousarray(calls["start"]), calls["thread_id"])
+    moments = launch_moments(tables, work)
     own, hosts = (
         _stacks.innermost(spans, moments.times, t) for t in (moments.threads, moments.hosts)
     )
-    by_call = np.append(nodes, -1)[np.where(own >= 0, own, hosts)]
-    result: Column = np.append(by_call, -1)[launch_calls(tables, work)]
+    result = np.full(len(work), -1)
+    result[moments.rows] = np.append(nodes, -1)[np.where(own >= 0, own, hosts)]
     return result
 
 
@@ -231,16 +233,19 @@ def _extended(path: TreePath, carried: tuple[str, ...]) -> TreePath:
 
 
 def _carried_time(
-    tables: Tables, work: Rows, spans: Rows, nodes: Column, paths: list[TreePath]
+    tables: Tables, work: Rows, totals: Column, spans: Rows, nodes: Column, paths: list[TreePath]
 ) -> dict[TreePath, int]:
-    """The time of the scopes that work carries, each under the path that launched the work."""
+    """The time of the scopes that work carries, each under the path that launched the work.
+
+    Each row of the work stands for the time that it has in `totals`.
+    """
     found: dict[TreePath, int] = defaultdict(int)
     carried = carried_scopes(tables, work)
     if not len(carried.rows):
         return found
     launched = _launch_nodes(tables, work, spans, nodes)[carried.rows]
     groups, firsts = group(launched + 1, carried.groups)
-    times = sums(groups, (work["end"] - work["start"])[carried.rows], len(firsts))
+    times = sums(groups, totals[carried.rows], len(firsts))
     for node, chain, time in zip(launched[firsts], carried.groups[firsts], times, strict=True):
         outer = paths[node] if node >= 0 else ()
         path = _extended(outer, carried.chains[chain])
@@ -249,10 +254,10 @@ def _carried_time(
     return found
 
 
-def _gpu_time(tables: Tables, work: Rows, range_ids: Column) -> Column:
-    """The time of all the work that each of these ranges launched."""
+def _gpu_time(tables: Tables, work: Rows, totals: Column, range_ids: Column) -> Column:
+    """The sum of `totals` for the rows of work that each of these ranges launched."""
     members = scope_members(tables, work)
     groups, firsts = group(np.concatenate([range_ids, members.range_id]))
-    times = members.slices.sums(members.durations(work))
+    times = members.slices.sums(totals[members.order])
     result: Column = sums(groups[len(range_ids) :], times, len(firsts))[groups[: len(range_ids)]]
     return result

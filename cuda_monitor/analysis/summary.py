@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from cuda_monitor._support import unknown_name
+from cuda_monitor.analysis.alike_launches import alike_launches
 from cuda_monitor.analysis.attribution import (
     launch_calls,
     members_by_name,
@@ -20,6 +21,7 @@ from cuda_monitor.analysis.columns import (
     extents,
     group,
     largest_first,
+    pick,
     rows_of,
     split,
     sums,
@@ -41,10 +43,10 @@ from cuda_monitor.analysis.origin_names import ORIGIN_GROUPINGS, OriginGroups, r
 from cuda_monitor.analysis.origins import Frame, Origin, has_origins
 from cuda_monitor.analysis.pieces.tally import DurationTally
 from cuda_monitor.analysis.slices import Slices
-from cuda_monitor.analysis.work import executions, graph_name, name_groups
+from cuda_monitor.analysis.work import COPY, executions, graph_name, name_groups
 from cuda_monitor.tables import Rows, Tables
 from cuda_monitor.tables.container import take
-from cuda_monitor.tables.memo import remembered
+from cuda_monitor.tables.memo import remembered, remembering
 
 NO_SCOPE = "(no scope)"
 _TALLIED_AT_ONCE = 1 << 20
@@ -123,15 +125,43 @@ def _describe_slices(
     return found, as_columns(statistics) | {TALLIED: found}
 
 
-def scope_summary(tables: Tables, tally: DurationTally | None = None) -> Rows:
+def scope_summary(tables: Tables) -> Rows:
     """Kernel time by the name of each scope that launched it."""
-    rows = executions(tables, (), "A summary by scope").rows
-    members, strings = members_by_name(tables, rows)
-    durations = Durations(
-        members.order, members.durations(rows), np.ones(len(members.order), np.int64)
-    )
-    names, stats = _describe_slices(members.slices, durations, members.name_id, tally)
+    return by_scope(tables, executions(tables, (), "A summary by scope").rows, None)
+
+
+@remembering()
+def by_scope(tables: Tables, rows: Rows, tally: DurationTally | None) -> Rows:
+    """`scope_summary` of these kernels, or of these rows of `gpu_work` without their copies."""
+    groups, examples = alike_launches(tables, rows)
+    is_copy = column(examples, "activity", np.uint8) == COPY
+    kinds, firsts = group(is_copy.view(np.uint8), *_name_signatures(tables, examples))
+    durations = Durations.of(rows["start"], rows["end"], pick(kinds, groups))
+    durations, edges = durations.in_group_order(len(firsts))
+    counted = np.flatnonzero(~is_copy[firsts])
+    members, strings = members_by_name(tables, take(examples, firsts[counted]))
+    # The members are kinds of rows. Each is replaced by the entries of its durations.
+    entries = Slices(edges[counted[members.order]], edges[counted[members.order] + 1])
+    before = np.append(0, np.cumsum(entries.lengths)).astype(np.int32)
+    slices = Slices(before[members.slices.first], before[members.slices.stop])
+    durations = durations.at(entries.positions())
+    names, stats = _describe_slices(slices, durations, members.name_id, tally)
     return ranked(name=strings.take(names), **stats)
+
+
+def _name_signatures(tables: Tables, rows: Rows) -> list[Column]:
+    """Two columns in which rows agree if they are in scopes of the same names.
+
+    Each is the sum of a random 64-bit number for each name, so that others never agree by chance.
+    """
+    members, strings = members_by_name(tables, rows)
+    signatures = []
+    for marks in np.random.default_rng(0).integers(-(2**63), 2**63, (2, len(strings))):
+        begun, ended = (
+            sums(edge, marks[members.name_id], len(members.order) + 1) for edge in members.slices
+        )
+        signatures.append(sums(members.order, np.cumsum(begun - ended)[:-1], len(rows)))
+    return signatures
 
 
 def _by_path(tables: Tables) -> Rows:

@@ -16,6 +16,7 @@ from cuda_monitor.analysis.work import (
     kernel_activities,
 )
 from cuda_monitor.tables import Rows, Tables, schema
+from cuda_monitor.tables.memo import remembered
 
 
 def utilization(tables: Tables) -> Rows:
@@ -33,18 +34,18 @@ def utilization(tables: Tables) -> Rows:
     return utilization_rows(devices)
 
 
-def covered_by_device(work: Rows) -> dict[int, Column]:
-    """For these rows of `gpu_work`, the time that each of the 8 sets of activities covers."""
+@remembered
+def covered_by_device(work: Rows) -> dict[int, tuple[int, int, list[int]]]:
+    """For these rows of `gpu_work`, what `_coverage.cover` gives."""
     none = work[:0]
     columns = none["start"], none["end"], none["device_id"], none["name_id"]
-    devices = _coverage.cover(*columns, np.zeros(1, np.uint8), work)
-    return {device: np.array(times, np.int64) for device, (_, times) in devices.items()}
+    return _coverage.cover(*columns, np.zeros(1, np.uint8), work)
 
 
-def utilization_rows(devices: Mapping[int, tuple[int, Sequence[int] | Column]]) -> Rows:
-    """The table, from each device's span and `covered_by_device`."""
-    span = np.array([span for span, _ in devices.values()], np.int64)
-    covered = np.array([times for _, times in devices.values()], np.int64).reshape(-1, 8).T
+def utilization_rows(devices: Mapping[int, tuple[int, int, Sequence[int] | Column]]) -> Rows:
+    """The table, from `covered_by_device`."""
+    span = np.array([last - first for first, last, _ in devices.values()], np.int64)
+    covered = np.array([times for *_, times in devices.values()], np.int64).reshape(-1, 8).T
     busy, compute = covered[COMPUTE | COPY | COMMUNICATION], covered[COMPUTE]
     return rows_of(
         device_id=np.array(list(devices), np.uint32),

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor.analysis import _groups
-from cuda_monitor.analysis.columns import Column, column, group, has, labels
+from cuda_monitor.analysis import _groups, _work
+from cuda_monitor.analysis.columns import Column, column, group, has, labels, pick
 from cuda_monitor.tables import Rows, Strings, Tables, schema
-from cuda_monitor.tables.container import in_time_order, join, take
+from cuda_monitor.tables.container import in_time_order, join
 from cuda_monitor.tables.memo import remembered
 
 COMPUTE, COPY, COMMUNICATION = 1, 2, 4
@@ -30,8 +29,6 @@ _COPIED = (
 _DTYPE = np.dtype([*_COPIED, ("name_id", np.uint32), ("activity", np.uint8)], align=True)
 WORK_COLUMNS = (*(name for name, _ in _COPIED), "name_id")
 """All that `gpu_work` reads of a kernel."""
-_BLOCK_ROWS = 8192
-"""So many rows stay in a core's cache."""
 
 
 class Work(NamedTuple):
@@ -72,7 +69,12 @@ def gpu_work(tables: Tables, kinds: Sequence[str] = schema.GPU_TABLES) -> Work:
             strings += names
     rows = in_time_order(join("", others))
     if "kernels" in kinds:
-        rows = _with_kernels(rows, timed(tables, "kernels"), kernel_activities(tables.strings))
+        kernels = timed(tables, "kernels")
+        columns = {
+            name: column(kernels, name, _DTYPE[name].type).astype(_DTYPE[name], copy=False)
+            for name in WORK_COLUMNS
+        }
+        rows = _work.merge(columns, kernel_activities(tables.strings), rows)
     return Work(rows, Strings(strings))
 
 
@@ -80,22 +82,6 @@ def _as_work(source: Rows) -> Rows:
     rows = np.zeros(len(source), _DTYPE)
     for name, dtype in _COPIED:
         rows[name] = column(source, name, dtype)
-    return rows
-
-
-def _with_kernels(others: Rows, kernels: Rows, activities: Column) -> Rows:
-    """Merge in start order. Each column is a pass over the rows, so they go a block at a time."""
-    rows, done = np.empty(len(kernels) + len(others), _DTYPE), 0
-    for first in range(0, len(kernels), _BLOCK_ROWS):
-        block = _as_work(own := kernels[first : first + _BLOCK_ROWS])
-        block["name_id"] = names = column(own, "name_id").astype(np.intp)
-        block["activity"] = activities[names]
-        stop = bisect_left(others["start"], block["start"][-1], done)
-        merged = join("", [block, others[done:stop]])
-        order = np.argsort(merged["start"], kind="stable")
-        take(merged, order, rows[first + done : first + done + len(merged)])
-        done = stop
-    rows[len(kernels) + done :] = others[done:]
     return rows
 
 
@@ -114,26 +100,38 @@ def find_calls(calls: Rows, rows: Rows) -> NDArray[np.int32]:
     Ids repeat after 2**32 calls, and once CUPTI has been finalized. Of calls that share an id and
     follow one another, a row belongs to the latest that began before it.
     """
-    keys = np.ascontiguousarray(column(calls, "correlation_id", np.uint64))
-    indices = np.arange(len(calls), dtype=np.int32)
-    if (keys[1:] < keys[:-1]).any():
-        indices = np.argsort(keys, kind="stable").astype(np.int32)
-        keys = keys[indices]
-    found = _groups.find(keys, indices, column(rows, "correlation_id", np.uint64))
-    repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
-    if not (len(repeats) and has(calls, "start", "end") and has(rows, "start")):
+    keys, indices, reuses = _index_calls(calls)
+    found = _groups.find(keys, column(rows, "correlation_id", np.uint64))
+    if indices is not None:
+        found = pick(indices, found, -1)
+    if not (len(reuses) and has(rows, "start")):
         return found
-    firsts, later = indices[np.searchsorted(keys, keys[repeats])], indices[repeats]
-    ended = np.maximum(calls["end"][firsts], calls["end"][indices[repeats - 1]])
-    is_reuse = calls["start"][later] > ended
-    if not is_reuse.any():
-        return found
-    # Calls are in time order, so a pair of indices orders the reuses by their id and then by time.
-    reuses = np.sort(firsts[is_reuse].astype(np.int64) << 32 | later[is_reuse])
     calls_before = np.searchsorted(calls["start"], rows["start"], "right")
     wanted = found.astype(np.int64) << 32 | calls_before
     latest = np.append(-1 << 40, reuses)[np.searchsorted(reuses, wanted)]
     return np.where(latest >> 32 == found, latest & 0xFFFFFFFF, found).astype(np.int32)
+
+
+@remembered
+def _index_calls(calls: Rows) -> tuple[Column, Column | None, Column]:
+    """The ids in order, the call of each unless that is its own position, and the reuses of ids.
+
+    A reuse has the index of the first call with its id in the high half, and its own in the low.
+    Calls are in time order, so that orders the reuses by their id and then by time.
+    """
+    keys, no_reuses = column(calls, "correlation_id", np.uint64), np.empty(0, np.int64)
+    if _groups.is_rising(keys):
+        return keys, None, no_reuses
+    keys = np.ascontiguousarray(keys)
+    indices = np.argsort(keys, kind="stable").astype(np.int32)
+    keys = pick(keys, indices)
+    if not has(calls, "start", "end"):
+        return keys, indices, no_reuses
+    repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+    firsts, later = indices[np.searchsorted(keys, keys[repeats])], indices[repeats]
+    ended = np.maximum(calls["end"][firsts], calls["end"][indices[repeats - 1]])
+    is_reuse = calls["start"][later] > ended
+    return keys, indices, np.sort(firsts[is_reuse].astype(np.int64) << 32 | later[is_reuse])
 
 
 def name_groups(kind: str, rows: Rows) -> tuple[Column, list[str]]:

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuda_monitor.analysis import turns
-from cuda_monitor.analysis.columns import Column, column, has, rows_of, split, where
-from cuda_monitor.analysis.name_patterns import LAUNCHES
+from cuda_monitor.analysis import _durations, turns
+from cuda_monitor.analysis.columns import Column, column, constant, has, rows_of, split, where
+from cuda_monitor.analysis.name_patterns import LAUNCHES, named
 from cuda_monitor.analysis.work import find_calls
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import distinct, in_time_order, take
@@ -86,10 +86,11 @@ def keep_hosts(tables: Tables) -> dict[str, Rows]:
         return {}
     changes, parts = host_changes(tables), []
     for worker in tables.info.worker_threads:
-        rows = np.flatnonzero(calls["thread_id"] == worker)
-        own = where(changes, changes["thread_id"] == worker)
-        has_one_host = (own["host_id"] == own["host_id"][0]).all()
-        times = calls["start"][rows[[0, -1]] if has_one_host and len(rows) else rows]
+        is_own, own = calls["thread_id"] == worker, where(changes, changes["thread_id"] == worker)
+        if (own["host_id"] == own["host_id"][0]).all() and is_own.any():
+            times = calls["start"][[is_own.argmax(), -1 - is_own[::-1].argmax()]]
+        else:
+            times = calls["start"][is_own]
         threads = np.full(len(times), worker, np.uint64)
         parts.append(_as_periods(times, threads, own["host_id"][_latest(own, times)]))
     return {HOSTS_TABLE: in_time_order(np.concatenate(parts))}
@@ -214,21 +215,32 @@ class _Evidence:
 
     @cached_property
     def launch_counts(self) -> dict[int, int]:
-        counts = {thread: len(times) for thread, times in self._launch_times.items()}
+        """How many `_launch_times` each thread has, with the launches that were carried over."""
+        calls, counts = self._calls, dict[int, int]()
+        zeros, ones = constant(0, len(calls)), constant(1, len(calls))
+        name_ids, threads = column(calls, "name_id").view(np.int32), calls["thread_id"]
+        name_ids, threads, sizes = _durations.count(zeros, threads.view(np.int64), name_ids, ones)
+        threads = threads.view(np.uint64)
+        wanted = self._is_launch(name_ids) & ~is_worker(self._tables, threads)
+        for thread, launches in zip(threads[wanted].tolist(), sizes[wanted].tolist(), strict=True):
+            counts[thread] = counts.get(thread, 0) + launches
         for thread, launches in self._carried[["thread_id", "launches"]].tolist():
             counts[thread] = counts.get(thread, 0) + launches
         return counts
 
     @cached_property
     def _launch_times(self) -> dict[int, Column]:
-        """When each thread that is no worker launched kernels. Without names, any call counts."""
+        """When each thread that is no worker launched kernels."""
         calls = self._calls
-        wanted = ~self._on_worker
-        if has(calls, "name_id"):
-            launches = [LAUNCHES.search(text) is not None for text in self._tables.strings]
-            wanted &= np.array(launches)[calls["name_id"]]
+        wanted = ~self._on_worker & self._is_launch(column(calls, "name_id"))
         threads, times = calls["thread_id"][wanted], calls["start"][wanted]
         return {int(threads[rows[0]]): times[rows] for rows in split(threads)}
+
+    def _is_launch(self, name_ids: Column) -> Column:
+        """Without names, any call counts."""
+        if not has(self._calls, "name_id"):
+            return np.ones(len(name_ids), bool)
+        return named(self._tables.strings, name_ids, LAUNCHES)
 
     def _streams(self, arrays: Mapping[str, Rows]) -> Iterator[_Stream]:
         calls, carried = self._calls, self._carried

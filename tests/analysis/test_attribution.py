@@ -48,8 +48,7 @@ def test_a_scope_spans_its_work_on_each_stream(trace):
 @holds_for(st.lists(st.integers(0, 60)), st.lists(st.integers(0, 62)))
 def test_find_gives_the_first_match(keys, wanted):
     keys.sort()
-    values = np.arange(len(keys), dtype=np.int32)
-    found = _groups.find(np.array(keys, np.uint64), values, np.array(wanted, np.uint64))
+    found = _groups.find(np.array(keys, np.uint64), np.array(wanted, np.uint64))
     assert found.tolist() == [keys.index(key) if key and key in keys else -1 for key in wanted]
 
 

@@ -110,7 +110,26 @@ class WholeTrace(Pieces):
     def narrowed(
         self, keep: Callable[[Tables], Tables], needs: Needs, during: Intervals | None = None
     ) -> Pieces:
-        return WholeTrace(keep(self._tables))
+        return _NarrowedTrace(self, keep, needs)
+
+
+class _NarrowedTrace(WholeTrace):
+    """A selection from a trace in memory, which is made when it is first needed."""
+
+    def __init__(self, source: WholeTrace, keep: Callable[[Tables], Tables], needs: Needs) -> None:
+        self._source, self._keep, self._needs = source, keep, needs
+
+    @cached_property
+    def _tables(self) -> Tables:  # type: ignore[override]
+        return self._keep(self._source.outline)
+
+    def gather(self, needs: Needs | None = None) -> Tables:
+        """No time goes into selecting from tables that are not needed."""
+        if needs is None or "_tables" in vars(self):
+            return self._tables
+        whole, names = self._source.outline, {*needs, *self._needs}
+        arrays = {name: rows for name, rows in whole.arrays.items() if name in names}
+        return self._keep(replace(whole, arrays=arrays))
 
 
 def as_pieces(trace: Tables | Pieces) -> Pieces:

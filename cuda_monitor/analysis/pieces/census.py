@@ -7,7 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from cuda_monitor.analysis.columns import column, group
+from cuda_monitor.analysis.columns import column, distinct_values
 from cuda_monitor.analysis.pieces import Needs, Piece, Pieces, as_pieces
 from cuda_monitor.analysis.work import timed
 from cuda_monitor.tables import Tables, schema
@@ -33,7 +33,7 @@ class Census(NamedTuple):
         work = _extent(tables, schema.GPU_TABLES)
         return cls(
             Counter({kind: len(tables[kind]) for kind in schema.GPU_TABLES}),
-            frozenset(each for own in ids for each in own[group(own)[1]].tolist()),
+            frozenset(each for own in ids for each in distinct_values(own)),
             work,
             _around(work, _extent(tables, _HOST)),
         )

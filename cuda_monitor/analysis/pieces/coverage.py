@@ -8,12 +8,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column, extents, group, rows_of, where
+from cuda_monitor.analysis import _coverage
+from cuda_monitor.analysis.columns import Column, rows_of, where
 from cuda_monitor.analysis.intervals import Intervals
-from cuda_monitor.analysis.pieces import Piece
+from cuda_monitor.analysis.pieces import EVER, Piece
 from cuda_monitor.analysis.pieces.folds import TableFold
 from cuda_monitor.analysis.utilization import covered_by_device, utilization_rows
-from cuda_monitor.analysis.work import COMPUTE, COPY
+from cuda_monitor.analysis.work import COMMUNICATION, COMPUTE, COPY
 from cuda_monitor.tables import Rows, schema
 from cuda_monitor.tables.container import join
 
@@ -29,7 +30,7 @@ class _Covered(NamedTuple):
     """The work that can overlap that of later ones."""
     end: int
     extents: dict[int, tuple[int, int]]
-    """By device."""
+    """By device, if the fold needs them."""
 
 
 class _CoverageFold(TableFold[_Covered]):
@@ -61,21 +62,19 @@ class UtilizationFold(_CoverageFold):
     """Gives what `utilization` does."""
 
     def __init__(self) -> None:
-        super().__init__(covered_by_device)
+        super().__init__(_by_device)
         self.ask = partial(_cover_kernels, self.ask)
 
     def merged(self) -> Rows:
-        spans = {device: last - first for device, (first, last) in sorted(self._extents.items())}
-        return utilization_rows(
-            {device: (span, self._amounts[device]) for device, span in spans.items()}
-        )
+        extents = sorted(self._extents.items())
+        return utilization_rows({device: (*own, self._amounts[device]) for device, own in extents})
 
 
 class BusyFold(_CoverageFold):
     """Gives one row: for how long kernels, any but copies, and anything ran on any device."""
 
     def __init__(self, within: Intervals | None) -> None:
-        super().__init__(partial(_busy, within))
+        super().__init__(partial(_busy, within or Intervals(np.array([0]), np.array([EVER]))))
 
     def merged(self) -> Rows:
         kernels, without_copies, busy = self._amounts[0].reshape(-1, 1)
@@ -84,27 +83,21 @@ class BusyFold(_CoverageFold):
 
 def _cover(measure: _Measure, piece: Piece) -> _Covered:
     work = piece.work.rows
-    groups, firsts = group(work["device_id"])
-    first, last = extents(groups, work["start"], work["end"], len(firsts))
-    spans = zip(first.tolist(), last.tolist(), strict=True)
-    return _Covered(
-        measure(work),
-        work[: np.searchsorted(work["start"], piece.busy_until)],
-        where(work, work["end"] > piece.end),
-        piece.end,
-        dict(zip(work["device_id"][firsts].tolist(), spans, strict=True)),
-    )
+    head = work[: np.searchsorted(work["start"], piece.busy_until)]
+    tail = work[:0] if piece.end == EVER else where(work, work["end"] > piece.end)
+    return _Covered(measure(work), head, tail, piece.end, {})
 
 
 def _cover_kernels(cover: Callable[[Piece], _Covered], piece: Piece) -> _Covered:
     piece.tables.require("kernels", ("start", "end"), "Utilization")
-    return cover(piece)
+    devices = covered_by_device(piece.work.rows)
+    return cover(piece)._replace(extents={device: own[:2] for device, own in devices.items()})
 
 
-def _busy(within: Intervals | None, work: Rows) -> dict[int, Column]:
-    start, end, activity = (np.array(work[name]) for name in ("start", "end", "activity"))
-    chosen = activity == COMPUTE, activity != COPY, None
-    covers = (Intervals.union(start, end, own) for own in chosen)
-    return {
-        0: np.array([each.total if within is None else each.overlap(within) for each in covers])
-    }
+def _by_device(work: Rows) -> dict[int, Column]:
+    return {device: np.array(times) for device, (*_, times) in covered_by_device(work).items()}
+
+
+def _busy(within: Intervals, work: Rows) -> dict[int, Column]:
+    activities = COMPUTE, COMPUTE | COMMUNICATION, COMPUTE | COMMUNICATION | COPY
+    return {0: np.array(_coverage.cover_within(work, activities, within.start, within.end))}

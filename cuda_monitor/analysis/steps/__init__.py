@@ -27,6 +27,7 @@ from cuda_monitor.analysis.workers import keep_hosts
 from cuda_monitor.tables import Rows, Tables, allocations, schema
 from cuda_monitor.tables.container import in_time_order, join
 from cuda_monitor.tables.health import SAMPLED
+from cuda_monitor.tables.memo import remembering
 
 __all__ = ["NO_STEPS", "Steps", "find_steps", "steady", "steps", "without_step_number"]
 
@@ -156,6 +157,7 @@ def steady(tables: Tables) -> Tables:
     return part
 
 
+@remembering()
 def _launched_in(times: Intervals, tables: Tables) -> Tables:
     work = [table for table in schema.GPU_TABLES if table in tables.arrays]
     keep, launched = (

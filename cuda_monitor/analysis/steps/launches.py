@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column, column, group, where
+from cuda_monitor.analysis.columns import Column, column, group, pick
 from cuda_monitor.analysis.launch_order import launch_times, usable_calls
 from cuda_monitor.analysis.name_patterns import (
     ELEMENTWISE,
@@ -16,10 +16,11 @@ from cuda_monitor.analysis.name_patterns import (
     OPTIMIZER,
     SYNCHRONIZES,
     matching,
+    rows_named,
 )
-from cuda_monitor.analysis.origins import Frame, Origin, has_origins, origin_ids, origins_of
+from cuda_monitor.analysis.origins import Frame, Origin, origin_ids, origins_of
 from cuda_monitor.analysis.work import COPY, gpu_work
-from cuda_monitor.tables import Rows, Tables
+from cuda_monitor.tables import Tables
 from cuda_monitor.tables.memo import remembering
 
 KERNEL, UPDATE, UPLOAD, WAIT, REPLAYED, SIMPLE = 1, 2, 4, 8, 16, 32
@@ -98,37 +99,37 @@ def launches(tables: Tables) -> tuple[Launches, list[Symbol]]:
     work, strings = gpu_work(tables)
     calls = usable_calls(tables)
     (time,) = launch_times(tables, work)
-    names = work["name_id"]
+    # Rows of one kind have the same name and origin.
+    kinds, firsts = group(work["name_id"], origin_ids(tables, work))
+    names = work["name_id"][firsts]
 
     name_traits = np.where(matching(strings, OPTIMIZER), UPDATE, 0).astype(np.uint8)
     name_traits[[text.startswith("memcpy htod") for text in strings]] = UPLOAD
     name_traits[[text.startswith("memcpy dtoh") for text in strings]] = WAIT
     name_traits[matching(strings, ELEMENTWISE)] |= SIMPLE
     traits = name_traits[names]
-    places, known_places, is_update = _places(tables, work)
-    is_kernel = work["activity"] != COPY
-    for bit, has_it in (
-        (UPDATE, is_update & is_kernel),
-        (KERNEL, is_kernel),
-        (REPLAYED, work["graph_id"] != 0),
-    ):
-        traits |= has_it * np.uint8(bit)
+    places, known_places, is_update = _places(tables, origin_ids(tables, work)[firsts])
+    is_kernel = work["activity"][firsts] != COPY
+    traits |= is_kernel * np.uint8(KERNEL) | (is_update & is_kernel) * np.uint8(UPDATE)
+    traits = pick(traits, kinds)
+    traits |= (work["graph_id"] != 0) * np.uint8(REPLAYED)
 
     own = tables["api_calls"] if len(calls) else calls
-    syncs = where(own, matching(tables.strings, SYNCHRONIZES)[column(own, "name_id")])
+    syncs = rows_named(tables.strings, own, SYNCHRONIZES)
     no_time, no_family = np.zeros(len(syncs), np.int64), np.empty(0, np.int32)
     places, names = (
         np.append(places, no_time.astype(places.dtype)),
         np.append(names, column(syncs, "name_id")),
     )
     symbol, firsts = group(names, places)
+    of_kinds, of_syncs = np.split(symbol, [len(symbol) - len(syncs)])
     pairs = zip(strings.take(names[firsts]), places[firsts].tolist(), strict=True)
     ran = work["start"], work["end"]
     waits = np.full(len(syncs), WAIT, np.uint8)
     called = column(syncs, "start", np.int64)
     parts = [
-        Launches(time, *ran, symbol[: len(work)], no_family, traits),
-        Launches(called, no_time, no_time, symbol[len(work) :], no_family, waits),
+        Launches(time, *ran, pick(of_kinds, kinds), no_family, traits),
+        Launches(called, no_time, no_time, of_syncs, no_family, waits),
     ]
     return Launches.merged(parts), [Symbol(name, *known_places[place]) for name, place in pairs]
 
@@ -138,18 +139,15 @@ def is_in_optimizer(origin: Origin) -> bool:
     return any("torch/optim/" in frame.file for frame in origin.stack[-1:])
 
 
-def _places(tables: Tables, work: Rows) -> tuple[Column, list[tuple[Frame | None, str]], Column]:
-    """Each row's index into a list of lines and modules, that list, and which are an optimizer's.
+def _places(tables: Tables, ids: Column) -> tuple[Column, list[tuple[Frame | None, str]], Column]:
+    """Each origin's index into a list of lines and modules, that list, and the optimizer's origins.
 
     The lines and modules tell a model's layers apart.
     """
-    if not (has_origins(tables) and len(work)):
-        return np.zeros(len(work), np.int64), [(None, "")], np.zeros(len(work), bool)
-    origins, ids = origins_of(tables), origin_ids(tables, work)
-    groups, firsts = group(ids)
+    origins, (groups, firsts) = origins_of(tables), group(ids)
     numbers: dict[tuple[Frame | None, str], int] = {(None, ""): 0}
     found = [origins[origin_id] for origin_id in ids[firsts].tolist()]
     places = np.array(
         [numbers.setdefault((o.place, o.module), len(numbers)) for o in found], np.int32
     )
-    return places[groups], list(numbers), np.array(list(map(is_in_optimizer, found)))[groups]
+    return places[groups], list(numbers), np.array(list(map(is_in_optimizer, found)), bool)[groups]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column, split
+from cuda_monitor.analysis.columns import Column, pick, split
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.pieces import EVER
 from cuda_monitor.analysis.pieces.spool import Spool
@@ -35,7 +35,7 @@ class LaunchLog:
         """Take a piece's entries, and what each of its symbols stands for."""
         known = self._symbols
         numbers = np.array([known.setdefault(each, len(known)) for each in symbols], np.int32)
-        launches = replace(launches, symbol=numbers[launches.symbol])
+        launches = replace(launches, symbol=pick(numbers, launches.symbol))
         self.last_end = max(self.last_end, int(launches.end.max(initial=0)))
         # What a piece ran was mostly launched in its own time or in that of the piece before.
         earlier = list(self._waiting)
@@ -131,5 +131,5 @@ class LaunchLog:
         if number not in self._loaded:
             chunk = Launches.merged([self._spool[index] for index in self._fragments[number]])
             self._loaded = dict(list(self._loaded.items())[-1:])
-            self._loaded[number] = replace(chunk, family=self._families[chunk.symbol])
+            self._loaded[number] = replace(chunk, family=pick(self._families, chunk.symbol))
         return self._loaded[number]

@@ -26,9 +26,9 @@ from cuda_monitor.analysis.roofline.flop_count import FlopCount, count_flops
 from cuda_monitor.analysis.scope_tree import ScopeTreeFold
 from cuda_monitor.analysis.summary import (
     api_summary,
+    by_scope,
     copy_summary,
     grouped_summary,
-    scope_summary,
 )
 from cuda_monitor.tables import Rows, Tables
 
@@ -112,6 +112,11 @@ def _by_origin(by: str, piece: Piece, tally: DurationTally | None) -> Rows:
     return grouped_summary(work, OriginGroups.of(piece.tables, work), by, tally)
 
 
+def _by_scope(piece: Piece, tally: DurationTally | None) -> Rows:
+    piece.tables.require("kernels", ("start", "end"), "A summary by scope")
+    return by_scope(piece.tables, piece.work.rows, tally)
+
+
 def _of_tables(
     summarise: Callable[[Tables, DurationTally | None], Rows],
     piece: Piece,
@@ -124,7 +129,7 @@ _BY_OPERATOR = ("operator", "shape")
 _FOLDS: Mapping[str, Callable[[Focus], TableFold[Any]]] = {
     "devices": lambda part: UtilizationFold(),
     **{f"{by}s": partial(_origin_fold, by) for by in ("module", "line", *_BY_OPERATOR)},
-    "scopes": lambda part: SummaryFold(partial(_of_tables, scope_summary), LAUNCHED),
+    "scopes": lambda part: SummaryFold(_by_scope, LAUNCHED),
     "scope_tree": lambda part: ScopeTreeFold(part.pieces),
     "kernels": lambda part: SummaryFold(
         partial(_of_tables, name_summary), {"kernels": ["name_id"]}
