@@ -139,6 +139,16 @@ def pick(const integer[:] values, const int32_t[:] indices, integer[::1] found, 
             found[row] = values[index] if index >= 0 else missing
 
 
+def first_largest(const int64_t[:] values):
+    """`values.argmax()`, without the copy that numpy would make of a table's column."""
+    cdef Py_ssize_t row, found = 0
+    with nogil:
+        for row in range(values.shape[0]):
+            if values[row] > values[found]:
+                found = row
+    return found
+
+
 def is_rising(const uint64_t[:] values):
     """Whether each value is greater than the one before."""
     cdef Py_ssize_t row = 1

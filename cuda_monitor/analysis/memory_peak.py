@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from cuda_monitor.analysis import _groups
 from cuda_monitor.analysis.columns import distinct_values, largest_first, where
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.origin_names import OriginGroups, module_name
-from cuda_monitor.analysis.pieces import EVER, Piece, Pieces, as_pieces
+from cuda_monitor.analysis.pieces import Piece, Pieces, as_pieces
 from cuda_monitor.tables import Rows, Tables
 from cuda_monitor.tables.allocations import live_after
 from cuda_monitor.tables.container import in_time_order, join, not_in, take
@@ -36,8 +39,9 @@ def memory_peak(trace: Tables | Pieces) -> Rows:
     """A row for each line and module, largest first. A device's rows sum to its peak."""
     trace = as_pieces(trace)
     devices: dict[int, _PeakSearch] = {}
-    always = Intervals(np.array([0]), np.array([EVER]))
-    for stretches, context in trace.map(_stretches, {"tensors": None}, always):
+    until = _levels(trace).peak_time
+    during = Intervals(np.array([0]), np.array([until + 1]))
+    for stretches, context in trace.map(partial(_stretches, until), {"tensors": None}, during):
         for device, stretch in stretches.items():
             devices.setdefault(device, _PeakSearch(context, device)).add(stretch)
     devices = {device: search for device, search in devices.items() if search.peak[1] >= 0}
@@ -50,48 +54,94 @@ def memory_peak(trace: Tables | Pieces) -> Rows:
     return np.concatenate(sorted(peaks, key=lambda rows: -rows["bytes"].sum()))
 
 
+def most_allocated(trace: Pieces) -> int:
+    """The most that tensors took of one device after any event, or -1 if there is none."""
+    return _levels(trace).most_bytes
+
+
+class _Levels(NamedTuple):
+    most_bytes: int
+    peak_time: int
+    """By this time every device has had its peak, so no later event matters."""
+
+
+class _Peak(NamedTuple):
+    """The highest total among some events of one device."""
+
+    total: int
+    time: int
+    passed: int
+    """How many of the events had happened."""
+    most_after: int
+    """The highest total after an event."""
+
+    @classmethod
+    def of(cls, events: Rows) -> _Peak:
+        at = _groups.first_largest(events["allocated_bytes"])
+        most, first = int(events["allocated_bytes"][at]), events[0]
+        # The total before the first event counts too: a trace can begin at its peak.
+        if (before := int(first["allocated_bytes"] - first["bytes"])) >= most:
+            return cls(before, int(first["timestamp"]), 0, most)
+        return cls(most, int(events["timestamp"][at]), at + 1, most)
+
+
+_LEVELS: WeakKeyDictionary[Pieces, _Levels] = WeakKeyDictionary()
+
+
+def _levels(trace: Pieces) -> _Levels:
+    """They are found once for each `Pieces`."""
+    if trace not in _LEVELS:
+        most, peaks = -1, dict[int, _Peak]()
+        for own in trace.map(_peaks, {"tensors": ("allocated_bytes", "bytes", "device_id")}):
+            for device, peak in own.items():
+                most = max(most, peak.most_after)
+                if device not in peaks or peak.total > peaks[device].total:
+                    peaks[device] = peak
+        _LEVELS[trace] = _Levels(most, max((peak.time for peak in peaks.values()), default=0))
+    return _LEVELS[trace]
+
+
+def _peaks(piece: Piece) -> dict[int, _Peak]:
+    return {device: _Peak.of(own) for device, own in _by_device(piece.tables["tensors"]).items()}
+
+
+def _by_device(events: Rows) -> dict[int, Rows]:
+    devices = distinct_values(events["device_id"])
+    if len(devices) == 1:
+        return {devices[0]: events}
+    return {device: where(events, events["device_id"] == device) for device in devices}
+
+
 class _Stretch(NamedTuple):
     """What happened on one device in one piece. Only the last event at each address is kept."""
 
     peak: tuple[Rows, int, int]
     """The events until the highest total, that total or else -1, and its time."""
     events: Rows
-    """In the last piece, which nothing follows, there are none."""
     left_out: Rows
     """All the events that a selection left out."""
     last_time: int
 
 
-def _stretches(piece: Piece) -> tuple[dict[int, _Stretch], Rows]:
-    """Each device's stretch, and the context of them all."""
-    events, whole = piece.tables["tensors"], piece.unselected or piece.tables
-    left_out = (
-        not_in(whole["tensors"], events) if len(whole["tensors"]) > len(events) else events[:0]
+def _stretches(until: int, piece: Piece) -> tuple[dict[int, _Stretch], Rows]:
+    """Each device's stretch up to and with this time, and the context of them all."""
+    whole = piece.unselected or piece.tables
+    events, unselected = (
+        rows[: bisect_right(rows["timestamp"], until)]
+        for rows in (piece.tables["tensors"], whole["tensors"])
     )
-    devices = {
-        device for rows in (events, left_out) for device in distinct_values(rows["device_id"])
-    }
+    none = events[:0]
+    counted = _by_device(events)
+    left_out = _by_device(not_in(unselected, events) if len(unselected) > len(events) else none)
     found = {}
-    for device in devices:
-        own, others = (
-            rows if len(devices) == 1 else where(rows, rows["device_id"] == device)
-            for rows in (events, left_out)
-        )
-        latest = own[:0] if piece.end == EVER else _latest_by_address(own)
+    for device in counted.keys() | left_out.keys():
+        own, others, peak = counted.get(device, none), left_out.get(device, none), (none, -1, 0)
+        if len(own):
+            total, time, passed, _ = _Peak.of(own)
+            peak = _latest_by_address(own[:passed]), total, time
         last_time = max(int(rows["timestamp"][-1]) for rows in (own, others) if len(rows))
-        found[device] = _Stretch(_peak(own), latest, others, last_time)
-    return found, whole.context.get("tensors", events[:0])
-
-
-def _peak(events: Rows) -> tuple[Rows, int, int]:
-    if not len(events):
-        return events, -1, 0
-    passed = int(events["allocated_bytes"].argmax()) + 1
-    total = int(events["allocated_bytes"][passed - 1])
-    # The total before the first event counts too: a trace can begin at its peak.
-    if (before := int(events["allocated_bytes"][0] - events["bytes"][0])) >= total:
-        passed, total = 0, before
-    return _latest_by_address(events[:passed]), total, int(events["timestamp"][max(passed - 1, 0)])
+        found[device] = _Stretch(peak, _latest_by_address(own), others, last_time)
+    return found, whole.context.get("tensors", none)
 
 
 def _latest_by_address(events: Rows) -> Rows:

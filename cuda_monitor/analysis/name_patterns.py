@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +48,13 @@ def without_step_numbers(path: str) -> str:
 
 def matching(strings: Strings, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
     """For each string, whether the pattern is found in it."""
-    return np.array([pattern.search(text) is not None for text in strings], bool)
+    return np.array(list(map(_finder(pattern), strings)), bool)
+
+
+@lru_cache(maxsize=32)
+def _finder(pattern: re.Pattern[str]) -> Callable[[str], bool]:
+    """It remembers its answers, since every piece of a trace has much the same long names."""
+    return lru_cache(maxsize=2048)(lambda text: pattern.search(text) is not None)
 
 
 def rows_named(strings: Strings, rows: Rows, pattern: re.Pattern[str]) -> Rows:
@@ -61,5 +69,5 @@ def named(strings: Strings, ids: Column, pattern: re.Pattern[str]) -> NDArray[np
     found = np.zeros(len(strings), bool)
     found[ids] = True
     used = np.flatnonzero(found)
-    found[used] = [pattern.search(strings[index]) is not None for index in used.tolist()]
+    found[used] = list(map(_finder(pattern), map(strings.__getitem__, used.tolist())))
     return found[ids]

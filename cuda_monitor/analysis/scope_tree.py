@@ -15,7 +15,7 @@ from cuda_monitor.analysis.attribution import host_spans, launch_moments, moment
 from cuda_monitor.analysis.carried_scopes import carried_scopes
 from cuda_monitor.analysis.columns import Column, column, group, rows_of, sums, texts, where
 from cuda_monitor.analysis.name_patterns import LIBRARY_RANGE, without_step_number
-from cuda_monitor.analysis.pieces import LAUNCHED, Piece, Pieces, as_pieces
+from cuda_monitor.analysis.pieces import LAUNCHED_WORK, Piece, Pieces, as_pieces
 from cuda_monitor.analysis.pieces.census import census
 from cuda_monitor.analysis.pieces.folds import TableFold, run_folds
 from cuda_monitor.analysis.pieces.spool import Spool
@@ -59,7 +59,7 @@ class ScopeTreeFold(TableFold[_Branches]):
     """Gives `scope_tree`."""
 
     def __init__(self, trace: Pieces) -> None:
-        super().__init__(partial(_branches, repeated_names(trace)), LAUNCHED)
+        super().__init__(partial(_branches, repeated_names(trace)), LAUNCHED_WORK)
         self._trace = trace
         self._amounts: dict[TreePath, Column] = defaultdict(partial(np.zeros, 4, np.int64))
         self._own: Spool[tuple[Column, int]] = Spool(on_disk=bool(trace.cuts))

@@ -16,6 +16,14 @@ from cuda_monitor.formats import headroom
 _OWN_BYTES, _WORKER_BYTES = 400 << 20, 300 << 20
 """About how much memory the command itself takes, and each of its workers."""
 _M_ARENA_MAX = -8
+_KEPT_MEMORY = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
+}
+"""glibc's settings by their variables, each with its number for `mallopt` and our value.
+
+By default it returns a piece's memory to the system, and every page faults again for the next.
+"""
 _MOST_WORKERS = 16
 """The command merges the answers by itself, and cannot keep up with more."""
 
@@ -33,9 +41,7 @@ def crew_for(
         from cuda_monitor.cli.job.executors import executor_for
         from cuda_monitor.formats.saved.pieces import Crew, SavedPieces
 
-        # glibc would reserve 64 MB for each of the pool's threads, which `ulimit -v` counts.
-        with suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        stack.enter_context(_tuned_allocator())
         size, executor = _MOST_WORKERS if scheduler else workers or _default_workers(), None
         if size > 1:
             executor = stack.enter_context(executor_for(size, scheduler, size))
@@ -48,6 +54,24 @@ def crew_for(
             raise UnavailableError(
                 "A worker died, perhaps for lack of memory. Try fewer --workers."
             ) from error
+
+
+@contextmanager
+def _tuned_allocator() -> Iterator[None]:
+    """Set up glibc's allocator in this process, and in those that start within the block."""
+    unset = {name: setting for name, setting in _KEPT_MEMORY.items() if name not in os.environ}
+    with suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        # glibc would reserve 64 MB for each of the pool's threads, which `ulimit -v` counts.
+        mallopt(_M_ARENA_MAX, 1)
+        for number, value in unset.values():
+            mallopt(number, value)
+    os.environ.update({name: str(value) for name, (_, value) in unset.items()})
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def _default_workers() -> int:

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import TypeAlias, TypeVar
 
 from cuda_monitor.analysis.intervals import Intervals
-from cuda_monitor.analysis.work import Work, gpu_work
+from cuda_monitor.analysis.work import WORK_COLUMNS, Work, gpu_work
 from cuda_monitor.tables import Tables, concat, schema
 
 Answer = TypeVar("Answer")
@@ -24,6 +24,9 @@ EVER = (1 << 63) - 1
 LAUNCHED: Needs = dict.fromkeys((*schema.GPU_TABLES, *schema.HOST_TABLES))
 """GPU work, with the calls and the scopes that launched it."""
 ATTRIBUTED: Needs = {**LAUNCHED, "operators": None}
+WORK: Needs = {**dict.fromkeys(schema.GPU_TABLES), "kernels": WORK_COLUMNS}
+"""All that `Piece.work` reads, which is half of a kernel's columns."""
+LAUNCHED_WORK: Needs = {**LAUNCHED, **WORK}
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +178,9 @@ class _NarrowedPieces(Pieces):
         if needs is not None and not needs.keys() & self.outline.arrays.keys():
             return self._source.map(ask, needs)
         if needs is not None:
-            needs = dict.fromkeys([*needs, *self._needs])  # Any column can decide what is kept.
+            # Of a table for which the selection names no columns, any can decide what is kept.
+            others = dict.fromkeys(needs.keys() - self._needs.keys())
+            needs = needs_of(needs, self._needs, others)
         during = self._during if during is None else during
         return self._source.map(partial(_ask_kept, ask, self._keep), needs, during)
 

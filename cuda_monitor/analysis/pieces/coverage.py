@@ -11,11 +11,11 @@ import numpy as np
 from cuda_monitor.analysis import _coverage
 from cuda_monitor.analysis.columns import Column, rows_of, where
 from cuda_monitor.analysis.intervals import Intervals
-from cuda_monitor.analysis.pieces import EVER, Piece
+from cuda_monitor.analysis.pieces import EVER, WORK, Piece
 from cuda_monitor.analysis.pieces.folds import TableFold
 from cuda_monitor.analysis.utilization import covered_by_device, utilization_rows
 from cuda_monitor.analysis.work import COMMUNICATION, COMPUTE, COPY
-from cuda_monitor.tables import Rows, schema
+from cuda_monitor.tables import Rows
 from cuda_monitor.tables.container import join
 
 _Measure: TypeAlias = Callable[[Rows], dict[int, Column]]
@@ -35,7 +35,7 @@ class _Covered(NamedTuple):
 
 class _CoverageFold(TableFold[_Covered]):
     def __init__(self, measure: _Measure) -> None:
-        super().__init__(partial(_cover, measure), dict.fromkeys(schema.GPU_TABLES))
+        super().__init__(partial(_cover, measure), WORK)
         self._measure = measure
         self._running: Rows | None = None
         self._amounts: dict[int, Column] = {}

@@ -14,7 +14,7 @@ from cuda_monitor.analysis.columns import Column, has, rows_of, run_or_where, wh
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.launch_order import launch_times
 from cuda_monitor.analysis.name_patterns import without_step_number
-from cuda_monitor.analysis.pieces import EVER, LAUNCHED, Piece, Pieces, as_pieces, needs_of
+from cuda_monitor.analysis.pieces import EVER, LAUNCHED_WORK, Piece, Pieces, as_pieces
 from cuda_monitor.analysis.pieces.census import Census, keep_census
 from cuda_monitor.analysis.pieces.spool import Spool
 from cuda_monitor.analysis.steps.launches import Launches, Symbol, launches
@@ -22,7 +22,7 @@ from cuda_monitor.analysis.steps.log import LaunchLog
 from cuda_monitor.analysis.steps.repetition import Rounds, repeated_steps
 from cuda_monitor.analysis.steps.scopes import NamedRanges, step_scope
 from cuda_monitor.analysis.units import counted, duration
-from cuda_monitor.analysis.work import WORK_COLUMNS, timed
+from cuda_monitor.analysis.work import timed
 from cuda_monitor.analysis.workers import keep_hosts
 from cuda_monitor.tables import Rows, Tables, allocations, schema
 from cuda_monitor.tables.container import in_time_order, join
@@ -124,7 +124,8 @@ class Steps:
             np.minimum(since, self.rows["start"][chosen]) - _CLOCK_ERROR_NS,
             np.maximum(until, self.rows["end"][chosen]) + 1,
         )
-        return trace.narrowed(partial(_launched_in, Intervals.union(since, until)), LAUNCHED, ran)
+        keep = partial(_launched_in, Intervals.union(since, until))
+        return trace.narrowed(keep, LAUNCHED_WORK, ran)
 
 
 NO_STEPS = Steps(np.empty(0, _DTYPE), _NO_TIMES, _NO_TIMES)
@@ -200,44 +201,43 @@ class _Clues(NamedTuple):
     symbols: list[Symbol]
     ranges: NamedRanges
     loading: Intervals
-    first_time: int
     census: Census
 
     @classmethod
     def of(cls, piece: Piece) -> _Clues:
         tables = piece.tables
-        firsts = [
-            rows["start"][0] for t in schema.NAMES if len(rows := tables[t]) and has(rows, "start")
-        ]
         return cls(
-            *launches(tables),
-            NamedRanges.of(tables),
-            code_loading(tables),
-            int(min(firsts, default=EVER)),
-            Census.of(piece),
+            *launches(tables), NamedRanges.of(tables), code_loading(tables), Census.of(piece)
         )
+
+
+def _first_time(trace: Pieces) -> int:
+    """When the first row of any table began. Only the first pieces are read."""
+    needs = {table: () for table in schema.NAMES if table != "tensors"}
+    return next((time for time in trace.map(_first_start, needs) if time < EVER), EVER)
+
+
+def _first_start(piece: Piece) -> int:
+    tables = (piece.tables[table] for table in schema.NAMES)
+    return min((int(r["start"][0]) for r in tables if len(r) and has(r, "start")), default=EVER)
 
 
 def _find(trace: Pieces) -> Steps:
     if SAMPLED in trace.outline.health.notes:  # The samples would pass for steps.
         return NO_STEPS
-    log, first_time, loading, taken = LaunchLog(trace.cuts), EVER, [], []
+    log, loading, taken = LaunchLog(trace.cuts), [], []
     ranges: Spool[NamedRanges] = Spool(on_disk=bool(trace.cuts))
-    needs = needs_of(
-        {table: () for table in schema.NAMES if table != "tensors"}, LAUNCHED, {"overhead": None}
-    )
-    for clues in trace.map(_Clues.of, {**needs, "kernels": WORK_COLUMNS}):
+    for clues in trace.map(_Clues.of, {**LAUNCHED_WORK, "overhead": None}):
         log.add(clues.launches, clues.symbols)
         ranges.append(clues.ranges)
         loading.append(clues.loading)
         taken.append(clues.census)
-        first_time = min(first_time, clues.first_time)
         del clues
     log.close()
     keep_census(trace, reduce(Census.merged, taken))
     if not log.last_end:
         return NO_STEPS
-    first_launch = int(log[:1].time[0])
+    first_time, first_launch = _first_time(trace), int(log[:1].time[0])
     scope = step_scope(ranges, log)
     rounds = None if scope and scope.is_named_so else repeated_steps(log)
     # A scope that runs several times in each repetition is a part of the step, such as a layer.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cuda_monitor.analysis.pieces import LAUNCHED, Piece, Pieces
+from cuda_monitor.analysis.pieces import LAUNCHED_WORK, Piece, Pieces
 from cuda_monitor.analysis.pieces.census import census
 from cuda_monitor.analysis.steps import Steps, timed_steps
 from cuda_monitor.analysis.steps.launches import Launches, Symbol, launches
@@ -19,7 +19,7 @@ def stretches(trace: Pieces, length: int) -> Steps:
     The nodes of one replay stay together, and a pause belongs to the launch that follows it.
     """
     log, (first_time, last_time) = LaunchLog(trace.cuts), census(trace).extent
-    for found in trace.map(_launches, LAUNCHED):
+    for found in trace.map(_launches, LAUNCHED_WORK):
         log.add(*found)
     log.close()
     until = distinct(log.times(np.append(np.arange(length, len(log), length), len(log)) - 1)) + 1

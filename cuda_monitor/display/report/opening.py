@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cuda_monitor.analysis.focus import Focus, work_extent
+from cuda_monitor.analysis.memory_peak import most_allocated
 from cuda_monitor.analysis.names import printable
-from cuda_monitor.analysis.pieces import Piece, Pieces
+from cuda_monitor.analysis.pieces import Pieces
 from cuda_monitor.analysis.roofline.flop_count import flop_utilization
 from cuda_monitor.analysis.units import counted, duration, size
 from cuda_monitor.display.captions import headline
@@ -52,7 +53,7 @@ def opening(
     if has_work and not is_sampled:
         count = part.steps.count if part.steps else 0
         lines.append(flop_utilization(found.flops, trace.outline, part.span_ns, count))
-    if (most := max(part.run.map(_most_allocated, {"tensors": ["allocated_bytes"]}))) >= 0:
+    if (most := most_allocated(part.run)) >= 0:
         lines.append(f"Tensors take {size(most)} of a GPU at most.")
     rank = "" if info.rank is None else f" of rank {info.rank}"
     rank += f" of {info.world_size:,}" if rank and (info.world_size or 0) > 1 else ""
@@ -64,10 +65,6 @@ def opening(
             listed += f" and {more:,} more"
         lines.append(f"Source text may be off, as these files are newer than the trace: {listed}.")
     return [printable(line.strip()) for line in lines if line]
-
-
-def _most_allocated(piece: Piece) -> int:
-    return int(piece.tables["tensors"]["allocated_bytes"].max(initial=-1))
 
 
 def _time_spent(part: Focus, covered: Rows) -> str:

@@ -17,7 +17,7 @@ from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.memory import memory_summary
 from cuda_monitor.analysis.memory_peak import memory_peak
 from cuda_monitor.analysis.origin_names import OriginGroups, require_grouping
-from cuda_monitor.analysis.pieces import ATTRIBUTED, LAUNCHED, Piece
+from cuda_monitor.analysis.pieces import LAUNCHED_WORK, Needs, Piece
 from cuda_monitor.analysis.pieces.coverage import BusyFold, UtilizationFold
 from cuda_monitor.analysis.pieces.folds import SumFold, TableFold, run_folds
 from cuda_monitor.analysis.pieces.summaries import SummaryFold
@@ -31,6 +31,8 @@ from cuda_monitor.analysis.summary import (
     grouped_summary,
 )
 from cuda_monitor.tables import Rows, Tables
+
+_WITH_OPERATORS: Needs = {**LAUNCHED_WORK, "operators": ("thread_id", "name_id", "inputs_id")}
 
 
 class Sections(NamedTuple):
@@ -54,7 +56,7 @@ def find_sections(part: Focus, wanted: Collection[str]) -> Sections:
     # Work that ran while an earlier step was still finishing is no part of a later one.
     steady = None if part.steps is None else part.steps.steady_rows
     busy = BusyFold(None if steady is None else Intervals.of(steady))
-    flops = SumFold(_flops, ATTRIBUTED, FlopCount())
+    flops = SumFold(_flops, _WITH_OPERATORS, FlopCount())
     run_folds(part.pieces, [busy, flops, *folds.values()])
 
     answers: dict[str, Rows] = {}
@@ -102,7 +104,9 @@ def _span_steady_steps(rows: Rows, part: Focus) -> None:
 
 def _origin_fold(by: str, part: Focus) -> SummaryFold:
     require_grouping(part.pieces, by)
-    return SummaryFold(partial(_by_origin, by), ATTRIBUTED if by in _BY_OPERATOR else LAUNCHED)
+    return SummaryFold(
+        partial(_by_origin, by), _WITH_OPERATORS if by in _BY_OPERATOR else LAUNCHED_WORK
+    )
 
 
 def _by_origin(by: str, piece: Piece, tally: DurationTally | None) -> Rows:
@@ -129,7 +133,7 @@ _BY_OPERATOR = ("operator", "shape")
 _FOLDS: Mapping[str, Callable[[Focus], TableFold[Any]]] = {
     "devices": lambda part: UtilizationFold(),
     **{f"{by}s": partial(_origin_fold, by) for by in ("module", "line", *_BY_OPERATOR)},
-    "scopes": lambda part: SummaryFold(_by_scope, LAUNCHED),
+    "scopes": lambda part: SummaryFold(_by_scope, LAUNCHED_WORK),
     "scope_tree": lambda part: ScopeTreeFold(part.pieces),
     "kernels": lambda part: SummaryFold(
         partial(_of_tables, name_summary), {"kernels": ["name_id"]}

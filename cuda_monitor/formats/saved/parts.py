@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import io
 import json
+import math
 import os
 import re
 import weakref
@@ -116,7 +117,7 @@ def fields(file: pq.ParquetFile) -> dict[str, Field]:
     for column, entry in json.loads(layout)["columns"].items():
         shape = tuple(entry.get("shape", ()))
         size = stored.field(column).type.list_size if shape else 1
-        if not _FORMAT.fullmatch(entry["format"]) or np.prod(shape) != size:
+        if not _FORMAT.fullmatch(entry["format"]) or math.prod(shape) != size:
             raise ValueError(f"column {column} has the format {entry['format']!r} {shape}")
         dtype = np.dtype((entry["format"], shape))
         result[str(entry["field"])] = Field(column, dtype, entry.get("labels"))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuda_monitor.analysis.columns import Column, column, has, where
+from cuda_monitor.analysis.columns import Column, column, constant, has
 from cuda_monitor.analysis.pieces import EVER, Answer, Piece
 from cuda_monitor.formats.saved import storage
-from cuda_monitor.formats.saved.reading import GroupReader
+from cuda_monitor.formats.saved.reading import GroupReader, fill
 from cuda_monitor.formats.saved.survey import Bounds, Damage, RowGroup, StoredTable
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join, not_in
@@ -23,7 +23,10 @@ SPANS = ("ranges", "task_runs", "operators")
 """The tables whose rows explain the calls inside them."""
 _KEYS = ("start", "end", "timestamp", "correlation_id")
 
-_Choice: TypeAlias = Callable[[Rows], NDArray[np.bool_]]
+_Choice: TypeAlias = Callable[[Mapping[str, Column]], NDArray[np.bool_]]
+"""Picks rows by those of `_KEYS` that their table has."""
+_Chosen: TypeAlias = tuple[Mapping[str, Column], Column]
+"""A row group's columns, and the indices of some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,8 @@ class _PieceReader:
         ids.sort(kind="stable")  # They are nearly in order, which makes this kind quick.
         lowest, highest = ids[[0, -1]] if len(ids) else (1, 0)
 
-        def launches(calls: Rows) -> Column:
-            own = column(calls, "correlation_id").astype(np.uint64)
+        def launches(calls: Mapping[str, Column]) -> Column:
+            own = _key(calls, "correlation_id").astype(np.uint64, copy=False)
             is_near: Column = (own >= lowest) & (own <= highest)
             is_near[is_near] = _any_between(ids, own[is_near], own[is_near])
             return is_near
@@ -99,9 +102,11 @@ class _PieceReader:
         calls = self._context.get("api_calls", np.empty(0, schema.dtype("api_calls")))
         times = np.sort(np.append(column(calls, "start", np.int64), self._request.start))
 
-        def surrounds(spans: Rows) -> Column:
-            start, end = (column(spans, edge, np.int64) for edge in ("start", "end"))
-            return _any_between(times, start, end) | self._is_own(start)
+        def surrounds(spans: Mapping[str, Column]) -> Column:
+            start, end = _key(spans, "start"), _key(spans, "end")
+            is_near: Column = (start <= times[-1]) & (end >= times[0])
+            is_near[is_near] = _any_between(times, start[is_near], end[is_near])
+            return is_near | self._is_own(start)
 
         return surrounds, lambda group: _holds_any(group.times, times)
 
@@ -125,7 +130,7 @@ class _PieceReader:
         elif not (len(context) or len(own)) and stored[-1].groups:
             # Without any row, the piece would seem to be of a recording that lacks this kind.
             first = min(stored[-1].groups, key=lambda group: group.starts.low or 0)
-            context = self._reader.run(first, stored[-1].dtype, 0, min(first.rows, 1))
+            context = self._reader.rows([first], stored[-1].dtype)[:1].copy()
         self._context[name] = in_time_order(context)
 
     def _read(
@@ -135,42 +140,58 @@ class _PieceReader:
 
         Of GPU work, only earlier rows are returned.
         """
-        time, own, others = time_column(table), [], []
-        if time is None:
+        own: list[_Chosen] = []
+        others: list[_Chosen] = []
+        if (time := time_column(table)) is None:
             rows = self._reader.rows(table.groups, table.dtype)
             if not table.is_context:
                 self._arrays[table.name] = rows
             return rows if table.is_context else rows[:0]
-        keys = np.dtype(
-            [(name, table.dtype[name]) for name in table.dtype.names or () if name in _KEYS]
-        )
+        names = table.dtype.names or ()
+        keys, rest = [n for n in names if n in _KEYS], [n for n in names if n not in _KEYS]
         for group in table.groups:
             if not group.times.meets(times or self._window):
                 continue
-            low, high = group.starts.low or 0, group.starts.high or EVER
-            if not table.is_context and self._request.start <= low <= high < self._request.end:
-                own.append(self._reader.rows([group], table.dtype))
+            if (found := self._reader.columns(group, table.dtype, keys)) is None:
                 continue
-            found = self._reader.rows([group], keys)
             is_own = self._is_own(found[time]) & (not table.is_context)
-            is_other = np.zeros(len(found), bool)
-            if also:
-                is_other[~is_own] = also(where(found, ~is_own))
+            mine, other = np.flatnonzero(is_own), np.flatnonzero(~is_own & bool(also))
+            if also and len(other):
+                picked = _as_slice(other)
+                other = other[also({name: values[picked] for name, values in found.items()})]
             if table.name in schema.GPU_TABLES:
-                is_other &= found[time] < self._request.start
-            if len(places := np.flatnonzero(is_own | is_other)):
-                run = slice(places[0], places[-1] + 1)
-                if len(rows := self._reader.run(group, table.dtype, run.start, run.stop)):
-                    own.append(where(rows, is_own[run]))
-                    others.append(where(rows, is_other[run]))
-        nothing = np.empty(0, table.dtype)
+                other = other[found[time][other] < self._request.start]
+            if not (len(mine) or len(other)):
+                continue
+            if (more := self._reader.columns(group, table.dtype, rest)) is not None:
+                own.append((found | more, mine))
+                others.append((found | more, other))
         if not table.is_context:
-            self._arrays[table.name] = in_time_order(join(table.name, own or [nothing]))
-        return join(table.name, others or [nothing])
+            self._arrays[table.name] = in_time_order(_as_rows(table.dtype, own))
+        return _as_rows(table.dtype, others)
 
     def _is_own(self, times: Column) -> Column:
         start = self._request.start or -EVER
         return (times >= start) & (times < self._request.end)
+
+
+def _key(columns: Mapping[str, Column], name: str) -> Column:
+    """One of the columns, or zeros if it was not recorded."""
+    return columns[name] if name in columns else constant(0, len(next(iter(columns.values()))))
+
+
+def _as_slice(indices: Column) -> slice | Column:
+    """Ascending indices as a slice, which copies nothing, if they follow one another."""
+    is_run = len(indices) and indices[-1] - indices[0] == len(indices) - 1
+    return slice(indices[0], indices[-1] + 1) if is_run else indices
+
+
+def _as_rows(dtype: np.dtype[Any], chosen: list[_Chosen]) -> Rows:
+    rows, filled = np.zeros(sum(len(indices) for _, indices in chosen), dtype), 0
+    for columns, indices in chosen:
+        fill(rows[filled : filled + len(indices)], columns, _as_slice(indices))
+        filled += len(indices)
+    return rows
 
 
 def _any_between(ordered: Column, low: Column, high: Column) -> Column:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cuda_monitor._errors import TraceFormatError, UnavailableError
 from cuda_monitor._support import warn
+from cuda_monitor.analysis.columns import Column
 from cuda_monitor.analysis.units import size
 from cuda_monitor.formats import headroom
 from cuda_monitor.formats.libraries import pa, pq
@@ -22,6 +23,8 @@ from cuda_monitor.tables.container import in_time_order, not_in
 _READ_LAST = {"api_calls": 1, "ranges": 2, "task_runs": 2}
 _ATTEMPTS = 3
 _ALWAYS_FITS = 16 << 20
+_BLOCK_ROWS = 4096
+"""So many rows stay in a core's cache."""
 
 
 def read(
@@ -51,26 +54,35 @@ class GroupReader:
     ) -> None:
         self._trace, self._damage, self._held = trace, damage, held or {}
         self._open: tuple[str, pq.ParquetFile, dict[str, parts.Field]] | None = None
-        self._decoded: dict[str, pa.ChunkedArray] = {}
-        self._decoded_group: RowGroup | None = None
         self.strings = StringsBuilder()
 
     def rows(self, groups: Sequence[RowGroup], dtype: np.dtype[Any]) -> Rows:
         """The groups' rows as they are stored. Only the columns of `dtype` are read."""
         rows, filled = np.zeros(sum(group.rows for group in groups), dtype), 0
         for group in groups:
-            with self._damage.reading(group.part, group):
-                self._fill(rows[filled : filled + group.rows], group, 0)
+            if (columns := self.columns(group, dtype, dtype.names or ())) is not None:
+                fill(rows[filled : filled + group.rows], columns, slice(None))
                 filled += group.rows
         return rows[:filled]
 
-    def run(self, group: RowGroup, dtype: np.dtype[Any], first: int, stop: int) -> Rows:
-        """Like `rows`, for the rows `first:stop` of one group."""
-        rows = np.zeros(stop - first, dtype)
+    def columns(
+        self, group: RowGroup, dtype: np.dtype[Any], names: Sequence[str]
+    ) -> dict[str, Column] | None:
+        """These columns of a group, with the types that they have in `dtype`. None if damaged."""
+        if not names:
+            return {}
         with self._damage.reading(group.part, group):
-            self._fill(rows, group, first)
-            return rows
-        return rows[:0]
+            if self._open is None or self._open[0] != group.part:
+                file = parts.open_part(self._held.get(group.part) or self._trace.get(group.part))
+                self._open = group.part, file, parts.fields(file)
+            _, file, fields = self._open
+            wanted = [fields[name].column for name in names]
+            stored = file.read_row_group(group.number, wanted, use_threads=False)
+            return {
+                name: self._decode(fields[name], stored[column], dtype[name], group.rows)
+                for name, column in zip(names, wanted, strict=True)
+            }
+        return None
 
     def finish(self, read: Iterable[tuple[str, Rows]]) -> Strings:
         """The strings of these tables. Ids that are out of range are set to 0.
@@ -81,31 +93,30 @@ class GroupReader:
         strings = self.strings.build()
         for table, rows in read:
             for name in schema.string_columns(table, rows.dtype.names or ()):
-                if (stray := (rows[name] < 0) | (rows[name] >= len(strings))).any():
+                ids = np.ascontiguousarray(rows[name])
+                if (stray := (ids < 0) | (ids >= len(strings))).any():
                     rows[name][stray] = 0
                     self._damage.note(f"The texts of {table}.{name} are missing.")
         return strings
 
-    def _fill(self, rows: Rows, group: RowGroup, skipped: int) -> None:
-        if self._open is None or self._open[0] != group.part:
-            file = parts.open_part(self._held.get(group.part) or self._trace.get(group.part))
-            self._open = group.part, file, parts.fields(file)
-        _, file, fields = self._open
-        names = rows.dtype.names or ()
-        columns = [fields[name].column for name in names]
-        # A piece reads a group's times before it knows which of the rows it needs.
-        stored = self._decoded = self._decoded if self._decoded_group == group else {}
-        self._decoded_group = group
-        if missing := [column for column in columns if column not in stored]:
-            read = file.read_row_group(group.number, missing, use_threads=False)
-            stored |= {column: read[column] for column in missing}
-        for name, column in zip(names, columns, strict=True):
-            if (length := len(stored[column])) != group.rows:
-                raise ValueError(f"column {column} has {length} of {group.rows} rows")
-            first = 0
-            for chunk in stored[column].slice(skipped, len(rows)).chunks:
-                rows[name][first : first + len(chunk)] = fields[name].decode(chunk, self.strings)
-                first += len(chunk)
+    def _decode(
+        self, field: parts.Field, stored: pa.ChunkedArray, dtype: np.dtype[Any], count: int
+    ) -> Column:
+        if len(stored) != count:
+            raise ValueError(f"column {field.column} has {len(stored)} of {count} rows")
+        chunks = [field.decode(chunk, self.strings) for chunk in stored.chunks if len(chunk)]
+        values = chunks[0] if len(chunks) == 1 else np.concatenate(chunks or [np.empty(0, dtype)])
+        return values.astype(dtype.base, copy=False).reshape(count, *dtype.shape)
+
+
+def fill(rows: Rows, columns: Mapping[str, Column], chosen: slice | Column) -> None:
+    """Write the chosen values of each column into the rows."""
+    sources = {name: values[chosen] for name, values in columns.items()}
+    # Each column is a pass over the rows, so they go a block at a time.
+    for first in range(0, len(rows), _BLOCK_ROWS):
+        block = rows[first : first + _BLOCK_ROWS]
+        for name, values in sources.items():
+            block[name] = values[first : first + _BLOCK_ROWS]
 
 
 def _read(trace: storage.TraceStorage, survey: Survey, window: Bounds) -> Tables:
