@@ -3,6 +3,8 @@
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libcpp.map cimport map
+from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 import numpy as np
@@ -139,13 +141,19 @@ def pick(const integer[:] values, const int32_t[:] indices, integer[::1] found, 
             found[row] = values[index] if index >= 0 else missing
 
 
-def first_largest(const int64_t[:] values):
-    """`values.argmax()`, without the copy that numpy would make of a table's column."""
-    cdef Py_ssize_t row, found = 0
+def first_largest(const uint32_t[:] keys, const int64_t[:] values):
+    """For each distinct key, its first row, and its first row with its largest value."""
+    cdef map[uint32_t, pair[int64_t, int64_t]] found
+    cdef pair[int64_t, int64_t] *own = NULL
+    cdef Py_ssize_t row
     with nogil:
-        for row in range(values.shape[0]):
-            if values[row] > values[found]:
-                found = row
+        for row in range(keys.shape[0]):
+            if row == 0 or keys[row] != keys[row - 1]:
+                if not found.count(keys[row]):
+                    found[keys[row]] = pair[int64_t, int64_t](row, row)
+                own = &found[keys[row]]
+            if values[row] > values[own.second]:
+                own.second = row
     return found
 
 

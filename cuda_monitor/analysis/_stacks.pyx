@@ -62,13 +62,13 @@ def sections(
 
 
 def runs(const int64_t[:] times, const uint64_t[:] thread_ids, const int64_t[::1] edges):
-    """Number the moments. Those of a thread with none of the sorted edges between share a number.
+    """Number the moments from 1, alike for those of a thread that no edge lies between.
 
-    A moment at an edge lies after it.
+    The edges are times in order. A moment at an edge lies after it.
     """
     result = np.empty(times.shape[0], np.int32)
     cdef int32_t[::1] found = result
-    cdef unordered_map[uint64_t, int32_t] latest  # Each thread's run, counted from 1.
+    cdef unordered_map[uint64_t, int32_t] latest  # By thread.
     cdef int32_t *run = NULL
     cdef int32_t count = 0, count_at_edge = 0
     cdef Py_ssize_t row, edge = 0
@@ -82,7 +82,7 @@ def runs(const int64_t[:] times, const uint64_t[:] thread_ids, const int64_t[::1
             if run[0] <= count_at_edge:
                 count += 1
                 run[0] = count
-            found[row] = run[0] - 1
+            found[row] = run[0]
     return result
 
 

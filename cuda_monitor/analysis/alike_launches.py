@@ -34,9 +34,9 @@ def alike_launches(tables: Tables, rows: Rows) -> AlikeLaunches:
     spans, changes = host_spans(tables), workers.host_changes(tables)
     edges = np.sort(np.concatenate([spans["start"], spans["end"], changes["start"]]))
     times, threads = column(calls, "start", np.int64), column(calls, "thread_id", np.uint64)
-    groups = pick(_stacks.runs(times, threads, edges), found, -1)
+    groups = pick(_stacks.runs(times, threads, edges), found)
     # Each column that splits the groups is a pass over the rows, so two are joined into one.
     kinds = carried_chains(tables, rows).numbers * 2
     kinds += column(rows, "activity", np.uint8) == COPY
-    groups, firsts = refine(groups + 1, kinds)
+    groups, firsts = refine(groups, kinds)
     return AlikeLaunches(groups, take(rows, firsts))

@@ -44,6 +44,12 @@ class Intervals:
         """Which of these times lie in the set. An interval does not hold its end."""
         return self.meet(times, times)
 
+    def hold_ordered(self, times: Column) -> Column:
+        """`hold` for times that are in order, of which it reads only a few."""
+        edges = np.searchsorted(times, np.stack([self.start, self.end], axis=1).ravel())
+        is_inside = np.arange(len(edges) + 1) % 2 == 1
+        return is_inside.repeat(np.diff(edges, prepend=0, append=len(times)))
+
     def meet(self, start: Column, end: Column) -> Column:
         """Which of these intervals, each with its end, hold any time of the set."""
         opened, closed = (np.ascontiguousarray(edge, np.int64) for edge in (self.start, self.end))

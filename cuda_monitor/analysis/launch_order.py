@@ -32,7 +32,7 @@ def launch_times(tables: Tables, *work: Rows) -> list[Column]:
         return starts
     found = [find_calls(calls, rows) for rows in work]
     if all(own.min(initial=0) >= 0 for own in found):
-        return [pick(calls["start"], own) for own in found]
+        return [_starts(calls, own) for own in found]
     order = np.argsort(np.concatenate(starts), kind="stable")
     start, call = np.concatenate(starts)[order], np.concatenate(found)[order]
     known = np.maximum.accumulate(np.where(call >= 0, np.arange(len(call)), -1))
@@ -44,3 +44,8 @@ def launch_times(tables: Tables, *work: Rows) -> list[Column]:
     times = np.empty(len(order), np.int64)
     times[order] = np.where(known >= 0, calls["start"][call[known]], leading)
     return np.split(times, np.cumsum(list(map(len, work)))[:-1])
+
+
+@remembered
+def _starts(calls: Rows, found: Column) -> Column:
+    return pick(calls["start"], found)

@@ -75,15 +75,6 @@ class _Peak(NamedTuple):
     most_after: int
     """The highest total after an event."""
 
-    @classmethod
-    def of(cls, events: Rows) -> _Peak:
-        at = _groups.first_largest(events["allocated_bytes"])
-        most, first = int(events["allocated_bytes"][at]), events[0]
-        # The total before the first event counts too: a trace can begin at its peak.
-        if (before := int(first["allocated_bytes"] - first["bytes"])) >= most:
-            return cls(before, int(first["timestamp"]), 0, most)
-        return cls(most, int(events["timestamp"][at]), at + 1, most)
-
 
 _LEVELS: WeakKeyDictionary[Pieces, _Levels] = WeakKeyDictionary()
 
@@ -92,7 +83,8 @@ def _levels(trace: Pieces) -> _Levels:
     """They are found once for each `Pieces`."""
     if trace not in _LEVELS:
         most, peaks = -1, dict[int, _Peak]()
-        for own in trace.map(_peaks, {"tensors": ("allocated_bytes", "bytes", "device_id")}):
+        needs = {"tensors": ("allocated_bytes", "bytes", "device_id")}
+        for own in trace.map(_piece_peaks, needs):
             for device, peak in own.items():
                 most = max(most, peak.most_after)
                 if device not in peaks or peak.total > peaks[device].total:
@@ -101,8 +93,21 @@ def _levels(trace: Pieces) -> _Levels:
     return _LEVELS[trace]
 
 
-def _peaks(piece: Piece) -> dict[int, _Peak]:
-    return {device: _Peak.of(own) for device, own in _by_device(piece.tables["tensors"]).items()}
+def _piece_peaks(piece: Piece) -> dict[int, _Peak]:
+    return _peaks(piece.tables["tensors"])
+
+
+def _peaks(events: Rows) -> dict[int, _Peak]:
+    """By device."""
+    found, totals, times = {}, events["allocated_bytes"], events["timestamp"]
+    for device, (first, at) in _groups.first_largest(events["device_id"], totals).items():
+        most, before = int(totals[at]), int(totals[first] - events["bytes"][first])
+        # The total before the first event counts too: a trace can begin at its peak.
+        if before >= most:
+            found[device] = _Peak(before, int(times[first]), first, most)
+        else:
+            found[device] = _Peak(most, int(times[at]), at + 1, most)
+    return found
 
 
 def _by_device(events: Rows) -> dict[int, Rows]:
@@ -137,7 +142,7 @@ def _stretches(until: int, piece: Piece) -> tuple[dict[int, _Stretch], Rows]:
     for device in counted.keys() | left_out.keys():
         own, others, peak = counted.get(device, none), left_out.get(device, none), (none, -1, 0)
         if len(own):
-            total, time, passed, _ = _Peak.of(own)
+            total, time, passed, _ = _peaks(own)[device]
             peak = _latest_by_address(own[:passed]), total, time
         last_time = max(int(rows["timestamp"][-1]) for rows in (own, others) if len(rows))
         found[device] = _Stretch(peak, _latest_by_address(own), others, last_time)

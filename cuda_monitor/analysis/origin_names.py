@@ -142,7 +142,8 @@ class OriginGroups(NamedTuple):
     def of(cls, tables: Tables, rows: Rows, *, with_operators: bool = True) -> OriginGroups:
         """Without `with_operators` this is quicker, and an origin may lack its operator."""
         ids, unheard = origins_and_unheard(tables, rows)
-        around = enclosing_operators(tables, rows) if with_operators else ()
+        has_operators = with_operators and len(tables.with_context("operators"))
+        around = enclosing_operators(tables, rows) if has_operators else ()
         ranges = xla.enclosing_ranges(tables, rows)
         unheard = unheard & (ranges == 0)  # XLA makes its graphs at the line that replays them.
         groups, firsts = by_origin(tables, rows)

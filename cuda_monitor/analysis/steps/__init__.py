@@ -169,8 +169,10 @@ def _launched_in(times: Intervals, tables: Tables) -> Tables:
         time = schema.time_column(rows.dtype.names)
         if time is None or table.startswith(schema.INCOMPLETE):
             keep[table] = np.ones(len(rows), bool)
+        elif table in launched:
+            keep[table] = times.hold(launched[table])
         else:
-            keep[table] = times.hold(launched.get(table, rows[time]))
+            keep[table] = times.hold_ordered(rows[time])
     if all(mask.all() for mask in keep.values()):
         return tables
     arrays = {table: run_or_where(rows, keep[table]) for table, rows in tables.arrays.items()}

@@ -15,6 +15,7 @@ from cuda_monitor.analysis.name_patterns import (
     MATMUL,
     OPTIMIZER,
     SYNCHRONIZES,
+    finder,
     matching,
     rows_named,
 )
@@ -37,7 +38,7 @@ class Symbol(NamedTuple):
 
     @property
     def family(self) -> str:
-        return "" if MATMUL.search(self.name) else self.name
+        return "" if finder(MATMUL)(self.name) else self.name
 
 
 @dataclass(frozen=True)

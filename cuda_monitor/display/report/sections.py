@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from cuda_monitor.analysis.summary import (
     grouped_summary,
 )
 from cuda_monitor.tables import Rows, Tables
+from cuda_monitor.tables.memo import remembering
 
 _WITH_OPERATORS: Needs = {**LAUNCHED_WORK, "operators": ("thread_id", "name_id", "inputs_id")}
 
@@ -47,6 +49,12 @@ class Sections(NamedTuple):
 
 def find_sections(part: Focus, wanted: Collection[str]) -> Sections:
     """These of `SECTIONS`."""
+    # In memory, the steady steps and the sample for advice are selected with the same joins.
+    with nullcontext() if part.run.cuts else remembering():
+        return _find(part, wanted)
+
+
+def _find(part: Focus, wanted: Collection[str]) -> Sections:
     folds, unavailable = {}, {}
     for name in _FOLDS.keys() & wanted:
         try:
