@@ -17,6 +17,7 @@ cdef extern from *:
     void __builtin_prefetch(const void *address) noexcept nogil
 
 cdef uint64_t SCATTER = 0x9E3779B97F4A7C15ULL
+cdef uint64_t last_seed = 0
 
 cdef enum:
     BLOCK_ROWS = 64
@@ -30,11 +31,6 @@ cdef struct Counted:
     uint32_t count  # It is 0 in a free slot.
 
 
-cdef inline uint64_t _hash(int32_t group, int64_t value) noexcept nogil:
-    cdef uint64_t mixed = <uint64_t>value * SCATTER + <uint32_t>group
-    return (mixed ^ mixed >> 32) * SCATTER
-
-
 @cython.final
 cdef class _Counter:
     """A hash table of pairs of a group and a value."""
@@ -44,10 +40,19 @@ cdef class _Counter:
     cdef int bits
     cdef Py_ssize_t used
     cdef list emptied
+    cdef uint64_t seed
 
     def __cinit__(self):
+        # Pairs leave a table in the order of their hashes. If they were counted again with the
+        # same hashes, they would all crowd into one end of the new table.
+        global last_seed
+        self.seed = last_seed = last_seed + SCATTER
         self.emptied = []
         self.allocate(9)
+
+    cdef inline uint64_t hash_of(self, Counted entry) noexcept nogil:
+        cdef uint64_t mixed = <uint64_t>entry.value * SCATTER + <uint32_t>entry.group + self.seed
+        return (mixed ^ mixed >> 32) * SCATTER
 
     cdef int allocate(self, int bits) except -1:
         """The memory is numpy's, which asks for huge pages if it is large."""
@@ -75,7 +80,7 @@ cdef class _Counter:
         with nogil:
             for index in range(size):
                 if old[index].count:
-                    self.add(old[index], _hash(old[index].group, old[index].value))
+                    self.add(old[index], self.hash_of(old[index]))
         del old_memory
 
     cdef tuple columns(self):
@@ -114,7 +119,7 @@ def count(
             for index in range(size):
                 row = first + index
                 block[index] = Counted(end[row] - start[row], groups[row], weights[row])
-                hashes[index] = _hash(block[index].group, block[index].value)
+                hashes[index] = counter.hash_of(block[index])
                 __builtin_prefetch(&counter.slots[hashes[index] >> (64 - counter.bits)])
             for index in range(size):
                 counter.add(block[index], hashes[index])

@@ -47,8 +47,9 @@ class Intervals:
     def hold_ordered(self, times: Column) -> Column:
         """`hold` for times that are in order, of which it reads only a few."""
         edges = np.searchsorted(times, np.stack([self.start, self.end], axis=1).ravel())
-        is_inside = np.arange(len(edges) + 1) % 2 == 1
-        return is_inside.repeat(np.diff(edges, prepend=0, append=len(times)))
+        lengths = np.diff(np.maximum.accumulate(edges), prepend=0, append=len(times))
+        is_inside: Column = (np.arange(len(lengths)) % 2 == 1).repeat(lengths)
+        return is_inside
 
     def meet(self, start: Column, end: Column) -> Column:
         """Which of these intervals, each with its end, hold any time of the set."""

@@ -48,11 +48,11 @@ def without_step_numbers(path: str) -> str:
 
 def matching(strings: Strings, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
     """For each string, whether the pattern is found in it."""
-    return np.array(list(map(finder(pattern), strings)), bool)
+    return np.array(list(map(_finder(pattern), strings)), bool)
 
 
 @lru_cache(maxsize=32)
-def finder(pattern: re.Pattern[str]) -> Callable[[str], bool]:
+def _finder(pattern: re.Pattern[str]) -> Callable[[str], bool]:
     """Tells whether the pattern is in a text. It remembers, as the same long names keep coming."""
     return lru_cache(maxsize=2048)(lambda text: pattern.search(text) is not None)
 
@@ -69,5 +69,5 @@ def named(strings: Strings, ids: Column, pattern: re.Pattern[str]) -> NDArray[np
     found = np.zeros(len(strings), bool)
     found[ids] = True
     used = np.flatnonzero(found)
-    found[used] = list(map(finder(pattern), map(strings.__getitem__, used.tolist())))
+    found[used] = list(map(_finder(pattern), map(strings.__getitem__, used.tolist())))
     return found[ids]

@@ -72,3 +72,13 @@ def test_gaps_say_what_the_host_did():
 def test_the_count_of_gaps_is_checked(count):
     with pytest.raises(cm.Error, match="whole number"):
         Builder().trace().idle_gaps(count)
+
+
+@holds_for(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 6))), st.permutations(range(50)))
+def test_which_times_a_set_of_intervals_holds_and_meets(pairs, times):
+    start, length = np.array(pairs, np.int64).reshape(-1, 2).T
+    found, times = Intervals.union(start, start + length + 1), np.array(times)
+    held = {time for first, more in pairs for time in range(first, first + more + 1)}
+    assert found.hold(times).tolist() == [time in held for time in times]
+    assert found.hold_ordered(np.arange(50)).tolist() == [time in held for time in range(50)]
+    assert found.meet(times, times + 2).tolist() == [bool(held & {t, t + 1, t + 2}) for t in times]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from cuda_monitor.analysis import _durations
 from cuda_monitor.analysis.columns import Column, constant
 
 MOST_ENTRIES = 1 << 20
@@ -30,15 +29,13 @@ class DurationTally:
 
     def add(self, groups: Column, durations: Column, counts: Column | None = None) -> None:
         """Count each duration for its group: once, or as often as `counts` says."""
-        zeros, groups = constant(0, len(groups)), groups.astype(np.int32, copy=False)
-        counts = constant(1, len(groups)) if counts is None else counts
-        groups, durations, counts = _durations.count(zeros, durations, groups, counts)
         keys = (np.maximum(durations, 0) + 1.0).view(np.int64)
         keys -= _FLOAT_ONE
         keys >>= _FLOAT_SHIFT
         keys |= groups.astype(np.int64) << _CODE_BITS
-        order = np.argsort(keys)  # Merging is quick if each part is in order.
-        self._wait(keys[order], counts[order])
+        keys, counts = _sorted(keys, constant(1, len(keys)) if counts is None else counts)
+        firsts = _firsts(keys)
+        self._wait(keys[firsts], np.add.reduceat(counts, firsts))
 
     def add_tally(self, other: DurationTally, groups: Column) -> None:
         """Count what another has counted. Its group `i` is `groups[i]` here."""
@@ -92,6 +89,17 @@ class DurationTally:
                 break
             self._cleared += 1
         self._keys, self._counts = keys, counts
+
+
+def _sorted(keys: Column, counts: Column) -> tuple[Column, Column]:
+    """Both by key. Sorting one column is much quicker, so the counts go into it if they fit."""
+    spare_bits = 63 - int(keys.max(initial=0)).bit_length()
+    if int(counts.max(initial=0)) >> spare_bits:
+        order = np.argsort(keys)
+        return keys[order], counts[order]
+    both = keys << spare_bits | counts
+    both.sort()
+    return both >> spare_bits, both & (1 << spare_bits) - 1
 
 
 def _firsts(ordered: Column) -> Column:

@@ -17,7 +17,7 @@ from cuda_monitor.analysis.name_patterns import without_step_number
 from cuda_monitor.analysis.pieces import EVER, LAUNCHED_WORK, Piece, Pieces, as_pieces
 from cuda_monitor.analysis.pieces.census import Census, keep_census
 from cuda_monitor.analysis.pieces.spool import Spool
-from cuda_monitor.analysis.steps.launches import Launches, Symbol, launches
+from cuda_monitor.analysis.steps.launches import Launches, Symbols, launches
 from cuda_monitor.analysis.steps.log import LaunchLog
 from cuda_monitor.analysis.steps.repetition import Rounds, repeated_steps
 from cuda_monitor.analysis.steps.scopes import NamedRanges, step_scope
@@ -200,7 +200,7 @@ class _Clues(NamedTuple):
     """What one piece tells of steps."""
 
     launches: Launches
-    symbols: list[Symbol]
+    symbols: Symbols
     ranges: NamedRanges
     loading: Intervals
     census: Census

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,16 +12,14 @@ from cuda_monitor.analysis.columns import Column, column, group, pick
 from cuda_monitor.analysis.launch_order import launch_times, usable_calls
 from cuda_monitor.analysis.name_patterns import (
     ELEMENTWISE,
-    MATMUL,
     OPTIMIZER,
     SYNCHRONIZES,
-    finder,
     matching,
     rows_named,
 )
 from cuda_monitor.analysis.origins import Frame, Origin, origin_ids, origins_of
 from cuda_monitor.analysis.work import COPY, gpu_work
-from cuda_monitor.tables import Tables
+from cuda_monitor.tables import Strings, Tables
 from cuda_monitor.tables.memo import remembering
 
 KERNEL, UPDATE, UPLOAD, WAIT, REPLAYED, SIMPLE = 1, 2, 4, 8, 16, 32
@@ -29,16 +27,18 @@ KERNEL, UPDATE, UPLOAD, WAIT, REPLAYED, SIMPLE = 1, 2, 4, 8, 16, 32
 SIMPLE an elementwise kernel."""
 
 
-class Symbol(NamedTuple):
-    """What entries with one symbol have in common."""
+Place: TypeAlias = tuple[Frame | None, str]
+"""A line and a module."""
 
-    name: str
-    place: Frame | None = None
-    module: str = ""
 
-    @property
-    def family(self) -> str:
-        return "" if finder(MATMUL)(self.name) else self.name
+class Symbols(NamedTuple):
+    """What the entries with each symbol have in common: a name and a place."""
+
+    names: Strings
+    places: list[Place]
+    name_ids: Column
+    place_ids: Column
+    """For each symbol, its indices into the two lists."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Launches:
 
 
 @remembering()
-def launches(tables: Tables) -> tuple[Launches, list[Symbol]]:
+def launches(tables: Tables) -> tuple[Launches, Symbols]:
     """The trace's GPU work and syncs by the time of their calls, and what each symbol is."""
     work, strings = gpu_work(tables)
     calls = usable_calls(tables)
@@ -124,7 +124,6 @@ def launches(tables: Tables) -> tuple[Launches, list[Symbol]]:
     )
     symbol, firsts = group(names, places)
     of_kinds, of_syncs = np.split(symbol, [len(symbol) - len(syncs)])
-    pairs = zip(strings.take(names[firsts]), places[firsts].tolist(), strict=True)
     ran = work["start"], work["end"]
     waits = np.full(len(syncs), WAIT, np.uint8)
     called = column(syncs, "start", np.int64)
@@ -132,7 +131,7 @@ def launches(tables: Tables) -> tuple[Launches, list[Symbol]]:
         Launches(time, *ran, pick(of_kinds, kinds), no_family, traits),
         Launches(called, no_time, no_time, of_syncs, no_family, waits),
     ]
-    return Launches.merged(parts), [Symbol(name, *known_places[place]) for name, place in pairs]
+    return Launches.merged(parts), Symbols(strings, known_places, names[firsts], places[firsts])
 
 
 def is_in_optimizer(origin: Origin) -> bool:
@@ -140,13 +139,13 @@ def is_in_optimizer(origin: Origin) -> bool:
     return any("torch/optim/" in frame.file for frame in origin.stack[-1:])
 
 
-def _places(tables: Tables, ids: Column) -> tuple[Column, list[tuple[Frame | None, str]], Column]:
+def _places(tables: Tables, ids: Column) -> tuple[Column, list[Place], Column]:
     """Each origin's index into a list of lines and modules, that list, and the optimizer's origins.
 
     The lines and modules tell a model's layers apart.
     """
     origins, (groups, firsts) = origins_of(tables), group(ids)
-    numbers: dict[tuple[Frame | None, str], int] = {(None, ""): 0}
+    numbers: dict[Place, int] = {(None, ""): 0}
     found = [origins[origin_id] for origin_id in ids[firsts].tolist()]
     places = np.array(
         [numbers.setdefault((o.place, o.module), len(numbers)) for o in found], np.int32

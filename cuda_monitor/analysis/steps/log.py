@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column, pick, split
+from cuda_monitor.analysis.columns import Column, group, pick, split
 from cuda_monitor.analysis.intervals import Intervals
+from cuda_monitor.analysis.name_patterns import MATMUL
 from cuda_monitor.analysis.pieces import EVER
 from cuda_monitor.analysis.pieces.spool import Spool
-from cuda_monitor.analysis.steps.launches import KERNEL, Launches, Symbol
+from cuda_monitor.analysis.steps.launches import KERNEL, Launches, Place, Symbols
 
 
 class LaunchLog:
@@ -25,17 +26,18 @@ class LaunchLog:
         self._spool: Spool[Launches] = Spool(on_disk=bool(cuts))
         self._fragments: list[list[int]] = [[] for _ in range(len(cuts) + 1)]
         self._waiting: dict[int, list[Launches]] = {}
-        self._symbols: dict[Symbol, int] = {}
+        self._names: dict[str, int] = {}
+        self._places: dict[Place, int] = {}
+        # Each symbol has the number of its name in the high half, and of its place in the low.
+        self._symbols = np.empty(0, np.int64)
         self._sizes, self._kernels = np.zeros((2, len(cuts) + 1), np.int64)
         self._first_starts = np.full(len(cuts) + 1, EVER)
         self._loaded: dict[int, Launches] = {}
         self.last_end = 0
 
-    def add(self, launches: Launches, symbols: Sequence[Symbol]) -> None:
+    def add(self, launches: Launches, symbols: Symbols) -> None:
         """Take a piece's entries, and what each of its symbols stands for."""
-        known = self._symbols
-        numbers = np.array([known.setdefault(each, len(known)) for each in symbols], np.int32)
-        launches = replace(launches, symbol=pick(numbers, launches.symbol))
+        launches = replace(launches, symbol=pick(self._number(symbols), launches.symbol))
         self.last_end = max(self.last_end, int(launches.end.max(initial=0)))
         # What a piece ran was mostly launched in its own time or in that of the piece before.
         earlier = list(self._waiting)
@@ -52,9 +54,12 @@ class LaunchLog:
     def close(self) -> None:
         """Families are numbered by their names, so that it does not matter where the cuts are."""
         self._put_away(list(self._waiting))
-        names = [symbol.family for symbol in self._symbols]
+        used, firsts = group(name_ids := self._symbols >> 32)
+        known = list(self._names)
+        names = [known[name_id] for name_id in name_ids[firsts].tolist()]
+        names = ["" if MATMUL.search(name) else name for name in names]
         numbers = {name: number for number, name in enumerate(sorted(set(names)))}
-        self._families = np.array([numbers[name] for name in names], np.int32)
+        self._families = np.array([numbers[name] for name in names], np.int32)[used]
         self._offsets = np.append(0, np.cumsum(self._sizes))
 
     def __len__(self) -> int:
@@ -121,6 +126,16 @@ class LaunchLog:
                 settled = Intervals(busy.start[:count], busy.end[:count])
                 found[own] += settled.within(start[own], end[own])
         return found
+
+    def _number(self, symbols: Symbols) -> Column:
+        """The number that each of a piece's symbols has in the whole log."""
+        names = [self._names.setdefault(name, len(self._names)) for name in symbols.names]
+        places = [self._places.setdefault(place, len(self._places)) for place in symbols.places]
+        own = np.array(names)[symbols.name_ids] << 32 | np.array(places)[symbols.place_ids]
+        keys, known = np.append(self._symbols, own), len(self._symbols)
+        numbers, firsts = group(keys)
+        self._symbols = keys[firsts]
+        return numbers[known:]
 
     def _put_away(self, numbers: list[int]) -> None:
         for number in numbers:

@@ -7,7 +7,7 @@ import numpy as np
 from cuda_monitor.analysis.pieces import LAUNCHED_WORK, Piece, Pieces
 from cuda_monitor.analysis.pieces.census import census
 from cuda_monitor.analysis.steps import Steps, timed_steps
-from cuda_monitor.analysis.steps.launches import Launches, Symbol, launches
+from cuda_monitor.analysis.steps.launches import Launches, Symbols, launches
 from cuda_monitor.analysis.steps.log import LaunchLog
 from cuda_monitor.analysis.steps.repetition import Rounds
 from cuda_monitor.tables.container import distinct
@@ -31,5 +31,5 @@ def stretches(trace: Pieces, length: int) -> Steps:
     return Steps(rows, since, until)
 
 
-def _launches(piece: Piece) -> tuple[Launches, list[Symbol]]:
+def _launches(piece: Piece) -> tuple[Launches, Symbols]:
     return launches(piece.tables)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from cuda_monitor.analysis import _groups
 from cuda_monitor.analysis.columns import Column, column, constant, has
 from cuda_monitor.analysis.pieces import EVER, Answer, Piece
 from cuda_monitor.formats.saved import storage
@@ -87,13 +88,14 @@ class _PieceReader:
         work = (self._arrays[table] for table in schema.GPU_TABLES if table in self._arrays)
         found = [rows["correlation_id"] for rows in work if has(rows, "correlation_id")]
         ids = np.concatenate([np.empty(0, np.uint64), *found]).astype(np.uint64)
-        ids.sort(kind="stable")  # They are nearly in order, which makes this kind quick.
+        ids.sort()
         lowest, highest = ids[[0, -1]] if len(ids) else (1, 0)
 
         def launches(calls: Mapping[str, Column]) -> Column:
             own = _key(calls, "correlation_id").astype(np.uint64, copy=False)
             is_near: Column = (own >= lowest) & (own <= highest)
-            is_near[is_near] = _any_between(ids, own[is_near], own[is_near])
+            near = own[is_near]
+            is_near[is_near] = (_groups.find(ids, near) >= 0) | (near == 0)
             return is_near
 
         return launches, lambda group: _holds_any(group.correlations, ids)
