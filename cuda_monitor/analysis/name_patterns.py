@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,13 +46,7 @@ def without_step_numbers(path: str) -> str:
 
 def matching(strings: Strings, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
     """For each string, whether the pattern is found in it."""
-    return np.array(list(map(_finder(pattern), strings)), bool)
-
-
-@lru_cache(maxsize=32)
-def _finder(pattern: re.Pattern[str]) -> Callable[[str], bool]:
-    """Tells whether the pattern is in a text. It remembers, as the same long names keep coming."""
-    return lru_cache(maxsize=2048)(lambda text: pattern.search(text) is not None)
+    return np.array([pattern.search(text) is not None for text in strings], bool)
 
 
 def rows_named(strings: Strings, rows: Rows, pattern: re.Pattern[str]) -> Rows:
@@ -69,5 +61,5 @@ def named(strings: Strings, ids: Column, pattern: re.Pattern[str]) -> NDArray[np
     found = np.zeros(len(strings), bool)
     found[ids] = True
     used = np.flatnonzero(found)
-    found[used] = list(map(_finder(pattern), map(strings.__getitem__, used.tolist())))
+    found[used] = [pattern.search(strings[index]) is not None for index in used.tolist()]
     return found[ids]
