@@ -17,7 +17,7 @@ _OWN_BYTES, _WORKER_BYTES = 400 << 20, 300 << 20
 """About how much memory the command itself takes, and each of its workers."""
 _M_ARENA_MAX = -8
 _KEPT_MEMORY = {
-    "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 64 << 20),
     "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
 }
 """glibc's settings by their variables, each with its number for `mallopt` and our value.
