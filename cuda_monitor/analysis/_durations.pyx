@@ -10,11 +10,9 @@ from libc.stdint cimport INT64_MAX, INT64_MIN, int32_t, int64_t, uint32_t, uint6
 from libcpp.algorithm cimport nth_element
 from libcpp.vector cimport vector
 
+from cuda_monitor.analysis._prefetch cimport __builtin_prefetch, fetch_ahead
+
 import numpy as np
-
-
-cdef extern from *:
-    void __builtin_prefetch(const void *address) noexcept nogil
 
 cdef uint64_t SCATTER = 0x9E3779B97F4A7C15ULL
 cdef uint64_t last_seed = 0
@@ -118,9 +116,11 @@ def count(
             size = min(BLOCK_ROWS, groups.shape[0] - first)
             for index in range(size):
                 row = first + index
+                fetch_ahead(&start[row])
+                fetch_ahead(&groups[row])
                 block[index] = Counted(end[row] - start[row], groups[row], weights[row])
                 hashes[index] = counter.hash_of(block[index])
-                __builtin_prefetch(&counter.slots[hashes[index] >> (64 - counter.bits)])
+                __builtin_prefetch(&counter.slots[hashes[index] >> (64 - counter.bits)], 0, 3)
             for index in range(size):
                 counter.add(block[index], hashes[index])
             first += size

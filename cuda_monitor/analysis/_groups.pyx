@@ -7,6 +7,8 @@ from libcpp.map cimport map
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
+from cuda_monitor.analysis._prefetch cimport fetch_ahead
+
 import numpy as np
 
 ctypedef fused integer:
@@ -94,6 +96,7 @@ def first_rows(const integer[:] column):
     cdef Py_ssize_t row
     with nogil:
         for row in range(column.shape[0]):
+            fetch_ahead(&column[row])
             if row == 0 or column[row] != column[row - 1]:
                 numbering.number(0, column[row], row)
     return numbering.first_rows()
