@@ -44,11 +44,21 @@ def when_imported(module_name: str, function: Hook) -> None:
 def after_import(module_name: str, action: Action) -> None:
     """Do `action` as soon as an import that is under way has ended, on the importing thread."""
     from importlib import _bootstrap
-    from weakref import finalize
 
-    # Python has no hook for that moment, but a module's lock lives only while it is being imported.
+    # Python has no hook for that moment, but a module's lock is held until then.
     lock = _bootstrap._get_module_lock(module_name)  # type: ignore[attr-defined]
-    finalize(lock, action).atexit = False
+    release = lock.release
+
+    def act_if_free() -> None:
+        if lock.owner is None and vars(lock).pop("release", None):
+            action()
+
+    def release_and_act() -> None:
+        release()
+        act_if_free()
+
+    lock.release = release_and_act
+    act_if_free()
 
 
 class _Finder:

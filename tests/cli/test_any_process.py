@@ -207,6 +207,53 @@ def test_an_extension_is_recorded_before_an_imported_framework_uses_cuda(run, wi
     assert done.stderr.count("\n") == 1
 
 
+@pytest.mark.parametrize("asking", ["torch.is_available()", "import torch._dynamo"])
+def test_a_signal_during_such_a_start_reaches_the_program(run, with_torch, asking):
+    with_torch(f"""
+        import signal
+
+        def interrupt_the_start(event, arguments):
+            if event == "import" and arguments[0] == "pyarrow":
+                os.kill(os.getpid(), signal.SIGUSR1)
+
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(42))
+        sys.addaudithook(interrupt_the_start)
+        try:
+            {asking}
+            time.sleep(5)
+        finally:
+            launch()
+    """)
+    done, (trace,) = run("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace)) == ("42\n", {"left": 1})
+
+
+def test_a_fork_waits_for_a_start_that_another_thread_caused(run, with_torch):
+    with_torch("""
+        threading.Thread(target=torch.is_available).start()
+        while "numpy" not in sys.modules:
+            time.sleep(0.001)
+        if not os.fork():
+            import signal
+            signal.alarm(10)
+            import numpy, pyarrow
+            os._exit(0)
+        print(os.wait()[1])
+    """)
+    assert run("$PYTHON main.py")[0].stdout == "0\n"
+
+
+def test_a_watch_that_an_extension_outran_says_so(run, with_torch):
+    with_torch("""
+        from cuda_monitor.cli.agent import recorder
+
+        recorder._CONTEXT_CHECK_PERIOD = 60
+        torch.is_available()
+        launch()
+    """)
+    assert "ended too soon" in run("$PYTHON main.py", "--dump-dir=dumps")[0].stderr
+
+
 def test_a_duration_does_not_run_while_a_program_has_only_asked_for_devices(run, with_torch):
     with_torch("torch.is_available(); time.sleep(2); torch.init(); launch()")
     _, (trace,) = run("$PYTHON main.py", "--duration=1", STANDIN_NO_CONTEXT="1")

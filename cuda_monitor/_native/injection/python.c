@@ -17,7 +17,7 @@
 enum { UNCLAIMED, BY_TRIGGER, BY_AGENT, BY_LIBRARY };
 
 static atomic_int claim;
-static sem_t has_run;
+static sem_t has_run, has_run_early;
 static unsigned long caller; /* The thread that is in `cuInit`, as Python numbers it. */
 
 /* The agent calls this. False if it is too late, as the library has the process. */
@@ -63,14 +63,31 @@ static void *start_agent(void *unused) {
     return NULL;
 }
 
-static int start_agent_on_return(void *unused) {
-    call_triggers("start_after_driver");
-    return 0;
-}
-
-static void *start_agent_meanwhile(void *unused) {
+static void *start_agent_early(void *unused) {
     call_triggers("start_after_driver");
     return NULL;
+}
+
+static void *start_agent_early_and_tell(void *unused) {
+    start_agent_early(NULL);
+    sem_post(&has_run_early);
+    return NULL;
+}
+
+/* Call without the GIL. The caller runs no Python meanwhile, so its signal handlers run afterwards,
+ * and what they raise reaches the program. */
+EXPORTED void cuda_monitor_start_early(void) {
+    caller = pthread_self();
+    if (start_thread(start_agent_early_and_tell)) wait_for(&has_run_early, AGENT_PATIENCE_NS);
+}
+
+static int on_return_to_python(void *unused) {
+    if (claim == BY_TRIGGER) {
+        PyThreadState *state = PYTHON(PyEval_SaveThread);
+        cuda_monitor_start_early();
+        PYTHON(PyEval_RestoreThread, state);
+    }
+    return 0;
 }
 
 bool is_left_to_python(bool is_nvtx) {
@@ -82,8 +99,9 @@ bool is_left_to_python(bool is_nvtx) {
             wait_for(&has_run, AGENT_PATIENCE_NS);
         /* Python makes a pending call before the next line, but only on its main thread. */
         if (claim == BY_TRIGGER && !is_nvtx) {
-            if (syscall(SYS_gettid) != getpid()) start_thread(start_agent_meanwhile);
-            else PYTHON(Py_AddPendingCall, start_agent_on_return, NULL);
+            sem_init(&has_run_early, 0, 0);
+            if (syscall(SYS_gettid) != getpid()) start_thread(start_agent_early);
+            else PYTHON(Py_AddPendingCall, on_return_to_python, NULL);
         }
     }
     atomic_compare_exchange_strong(&claim, &(int){UNCLAIMED}, BY_LIBRARY);

@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import cuda_monitor
+from cuda_monitor._errors import Error
 from cuda_monitor.cli.agent import roster, termination
 from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver
 from cuda_monitor.cli.agent.settings import Settings
@@ -45,7 +46,7 @@ def start(settings: str, *, is_early: bool = False) -> None:
     if is_early:
         recorder.start_early()
     else:
-        recorder.is_gpu_in_use.set()
+        recorder.is_triggered.set()
         recorder.start()
 
 
@@ -71,7 +72,7 @@ class _ProcessRecorder:
         self._settings = settings
         self._lock: Any = threading.RLock()
         self._started = False
-        self.is_gpu_in_use = threading.Event()
+        self.is_triggered = threading.Event()
         self._over = threading.Event()
         self._monitor: Monitor | Watch | None = None
         self._flight_recorder: Watch | None = None
@@ -84,14 +85,15 @@ class _ProcessRecorder:
         self._held_back: tuple[str, Exception] | None = None
 
     def start_early(self) -> None:
-        if self._settings.watch.get("metrics_port"):  # A launcher must not take a worker's port.
+        if self._settings.watch:  # A launcher must not take a worker's port, or write dumps.
             with self._reporting("is not recorded"):
                 self._import_saver()
+                atexit.register(self._report_missed_work)
                 _in_background(self._start_when_in_use)
         else:
             self.start()
 
-    def start(self) -> None:
+    def start(self, *, late: bool = False) -> None:
         with self._lock, self._reporting("is not recorded"):
             if self._started:
                 return
@@ -106,7 +108,7 @@ class _ProcessRecorder:
                     return
             delay = self._settings.not_before - time.time()
             if delay <= 0:
-                self._begin(late=False)
+                self._begin(late=late)
             else:
                 cuda_monitor.listen()
             if delay > 0 or self._settings.duration:
@@ -164,14 +166,20 @@ class _ProcessRecorder:
             importlib.import_module("cuda_monitor.cli.agent.saver")
 
     def _start_when_in_use(self) -> None:
-        if self._wait_for_use():
-            self.start()
+        if self._wait_for_use() and not self.is_triggered.is_set():
+            self.start(late=True)
+
+    def _report_missed_work(self) -> None:
+        with self._lock:
+            was_started, self._started = self._started, True
+        if not was_started and _recorders.get(os.getpid()) is self and driver.has_context():
+            self._report("is not recorded", Error("it ended too soon. Add --eager."))
 
     def _wait_for_use(self) -> bool:
         """Wait for a trigger, or for any other code to make a context. False if neither comes."""
-        while not self.is_gpu_in_use.wait(_CONTEXT_CHECK_PERIOD) and not self._over.is_set():
+        while not self.is_triggered.wait(_CONTEXT_CHECK_PERIOD) and not self._over.is_set():
             if driver.has_context():
-                self.is_gpu_in_use.set()
+                break
         return not self._over.is_set()
 
     def _begin(self, *, late: bool) -> None:

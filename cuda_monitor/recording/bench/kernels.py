@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -54,9 +55,9 @@ def profile(
         return KernelProfile(notes=(str(error),))
     with Separator(cold_l2) as separator, separator.on_device(timed.device_id) as context:
 
-        def call_to_its_end() -> None:
+        def call_to_its_end(evict: Callable[[], None]) -> None:
             if cold_l2:
-                separator.empty_cache()
+                evict()
             call()
             separator.drain()
 
@@ -64,13 +65,14 @@ def profile(
         if metrics is True:
             busy_ns, names = float(np.median(timed.times_ns)), set(timed.launches["name"])
             try:
-                lines = hot_lines.sample(call_to_its_end, context, busy_ns, names)
+                # The kernel that empties the cache would get samples of its own.
+                sampled = partial(call_to_its_end, separator.mark)
+                lines = hot_lines.sample(sampled, context, busy_ns, names)
             except UnavailableError as error:
                 no_lines.append(str(error))
         try:
-            replay = profiling.replay(
-                call_to_its_end, context, metrics, timed.launches, [READING_KERNEL]
-            )
+            measured = partial(call_to_its_end, separator.empty_cache)
+            replay = profiling.replay(measured, context, metrics, timed.launches, [READING_KERNEL])
         except UnavailableError as error:  # Any lack of lines has the same cause.
             return KernelProfile(lines=lines, notes=(str(error),))
     return KernelProfile(profiling.by_kernel(replay.rows), lines, (*replay.notes, *no_lines))

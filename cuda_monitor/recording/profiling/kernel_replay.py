@@ -81,7 +81,7 @@ def replay(
                 for launch in chosen:
                     if (values := profile.measure(launch, call)) is not None:
                         measured[launch] = values
-                    if measured and time.monotonic() > deadline:
+                    if time.monotonic() > deadline:
                         break
             finally:
                 profile.end()

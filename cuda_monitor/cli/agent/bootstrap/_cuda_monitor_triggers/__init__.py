@@ -18,6 +18,7 @@ from . import driver, injection, libraries  # noqa: E402
 
 TYPE_CHECKING = False  # Importing `typing` would slow down every interpreter's start.
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
 
     from cuda_monitor._import_hook import after_import, around_import
@@ -66,16 +67,9 @@ def start_within_driver(thread: int) -> None:
         return
     is_triggered = _Process.has_trigger and libraries.is_inside_one(frame)
     if _Process.settings and _can_record(is_within_driver=True) and not is_triggered:
-        from threading import Thread
-
         injection.claim(injection.BY_AGENT)
         _preload_libcupti()
-        # Should the start need something of the driver's that waits for `cuInit`, that must go on.
-        starter = Thread(target=_start, name="cuda-monitor-start", daemon=True)
-        starter.start()
-        starter.join(_START_PATIENCE)
-        if starter.is_alive():
-            _say("goes on before recording has begun, so its first work may be lost: add --eager")
+        _start_aside(_start)
 
 
 def start_after_driver(thread: int) -> None:
@@ -85,14 +79,33 @@ def start_after_driver(thread: int) -> None:
     driver will not call again, so an extension could now use the GPU unseen.
     """
     if module_name := libraries.being_imported(sys._current_frames().get(thread)):
-        after_import(module_name, _start_early)
-    else:
-        _start_early()
+        after_import(module_name, injection.start_early)
+    elif not _Process.started:
+        _start_aside(_start_early)
 
 
 def _start_early() -> None:
-    if not _Process.started and driver.has_devices():
+    if driver.has_devices():
         _start(is_early=True)
+
+
+def _start_aside(start: Callable[[], object]) -> None:
+    """Should the start need something that the waiting program holds, the program must go on."""
+    from threading import Event, Thread
+
+    has_ended = Event()
+
+    def run() -> None:
+        try:
+            start()
+        finally:
+            has_ended.set()
+
+    # A child that was forked in the middle of our imports would inherit their locks.
+    os.register_at_fork(before=lambda: has_ended.wait(_START_PATIENCE))
+    Thread(target=run, name="cuda-monitor-start", daemon=True).start()
+    if not has_ended.wait(_START_PATIENCE):
+        _say("goes on before recording has begun, so its first work may be lost: add --eager")
 
 
 def _can_record(*, is_within_driver: bool = False) -> bool:

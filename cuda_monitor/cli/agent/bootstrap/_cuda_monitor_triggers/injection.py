@@ -23,3 +23,10 @@ def claim(state: int) -> bool:
         return not PATH or bool(ctypes.PyDLL(PATH).cuda_monitor_claim(state))
     except (ImportError, OSError):
         return True
+
+
+def start_early() -> None:
+    """Have the library call `start_after_driver` on another thread, and wait for that."""
+    import ctypes
+
+    ctypes.CDLL(PATH).cuda_monitor_start_early()
