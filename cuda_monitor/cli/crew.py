@@ -24,6 +24,8 @@ _KEPT_MEMORY = {
 
 By default it returns a piece's memory to the system, and every page faults again for the next.
 """
+_ARROW_POOL = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
+"""With an allocator of its own, Arrow keeps tens of megabytes that numpy cannot use."""
 _MOST_WORKERS = 16
 """The command merges the answers by itself, and cannot keep up with more."""
 
@@ -66,11 +68,13 @@ def _tuned_allocator() -> Iterator[None]:
         mallopt(_M_ARENA_MAX, 1)
         for number, value in unset.values():
             mallopt(number, value)
-    os.environ.update({name: str(value) for name, (_, value) in unset.items()})
+    variables = {name: str(value) for name, (_, value) in unset.items()}
+    variables |= {name: value for name, value in _ARROW_POOL.items() if name not in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        for name in unset:
+        for name in variables:
             os.environ.pop(name, None)
 
 

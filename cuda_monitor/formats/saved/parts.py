@@ -100,7 +100,7 @@ def open_part(where: Path | bytes | io.RawIOBase) -> pq.ParquetFile:
     """A part at this path, with this content, or in this file."""
     source = pa.BufferReader(where) if isinstance(where, bytes) else where
     source = pa.OSFile(os.fsencode(source)) if isinstance(source, Path) else source
-    file = pq.ParquetFile(source, **_VERIFY_CHECKSUMS)
+    file = pq.ParquetFile(source, pre_buffer=False, **_VERIFY_CHECKSUMS)
     # No column is written as nullable, so one that is means a damaged footer, which has no
     # checksum. Its pages would decode to wrong values without an error.
     if any(field.nullable for field in file.schema_arrow):

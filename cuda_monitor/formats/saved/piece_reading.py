@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 
 from cuda_monitor.analysis import _groups
 from cuda_monitor.analysis.columns import Column, column, constant, has
-from cuda_monitor.analysis.pieces import EVER, Answer, Piece
+from cuda_monitor.analysis.pieces import EVER, Piece
 from cuda_monitor.formats.saved import storage
-from cuda_monitor.formats.saved.reading import GroupReader, fill
+from cuda_monitor.formats.saved.reading import ColumnCache, GroupReader, fill
 from cuda_monitor.formats.saved.survey import Bounds, Damage, RowGroup, StoredTable
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join, not_in
-from cuda_monitor.tables.memo import remembering
 
 SPANS = ("ranges", "task_runs", "operators")
 """The tables whose rows explain the calls inside them."""
@@ -43,13 +42,15 @@ class PieceRequest:
     held: Mapping[str, bytes]
     """The content of parts that the trace's writer may have deleted since."""
 
-    def answer(self, ask: Callable[[Piece], Answer]) -> tuple[Answer, Damage]:
-        """Read the piece and ask it a question."""
+    @property
+    def groups(self) -> list[RowGroup]:
+        return [group for table in self.tables for group in table.groups]
+
+    def read(self, cache: ColumnCache) -> tuple[Piece, Damage]:
+        """The piece, and what could not be read of it."""
         damage = Damage()
         with storage.open_storage(self.path) as trace:
-            piece = _PieceReader(self, GroupReader(trace, damage, self.held)).read()
-        with remembering():
-            return ask(piece), damage
+            return _PieceReader(self, GroupReader(trace, damage, self.held, cache)).read(), damage
 
 
 def time_column(table: StoredTable) -> str | None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +17,9 @@ from cuda_monitor.analysis.pieces import EVER, Answer, Needs, Piece, Pieces
 from cuda_monitor.analysis.pieces.seams import shared_context
 from cuda_monitor.formats.saved import parts, storage
 from cuda_monitor.formats.saved.piece_reading import SPANS, PieceRequest, time_column
+from cuda_monitor.formats.saved.piece_runs import answers_in_turn, answers_of_workers
 from cuda_monitor.formats.saved.reading import GroupReader
-from cuda_monitor.formats.saved.survey import Bounds, Damage, RowGroup, StoredTable, Survey
+from cuda_monitor.formats.saved.survey import Bounds, RowGroup, StoredTable, Survey
 from cuda_monitor.tables import Tables, schema
 from cuda_monitor.tables.container import in_time_order, not_in
 
@@ -95,7 +95,11 @@ class SavedPieces(Pieces):
         if needs is None or needs.get("api_calls", ()) is None:
             outline = self._explaining_outline
         requests = (self._request(n, times[n], times[n + 1], needs, outline) for n in numbers)
-        for done, (answer, damage) in enumerate(self._answers(requests, ask), 1):
+        if (executor := self.crew.executor) is None:
+            answers = answers_in_turn(requests, ask)
+        else:
+            answers = answers_of_workers(executor, self.crew.size, requests, len(numbers), ask)
+        for done, (answer, damage) in enumerate(answers, 1):
             self.survey.damage.update(damage)
             self.crew.progress(done, len(numbers))
             yield answer
@@ -107,25 +111,6 @@ class SavedPieces(Pieces):
         if not (self.cuts and "api_calls" in self._outline.arrays):
             return self._outline
         return replace(self._outline, context={**self._outline.context, **shared_context(self)})
-
-    def _answers(
-        self, requests: Iterator[PieceRequest], ask: Callable[[Piece], Answer]
-    ) -> Iterator[tuple[Answer, Damage]]:
-        """Workers get only a little ahead, so that their answers do not pile up in memory."""
-        if self.crew.executor is None:
-            yield from (request.answer(ask) for request in requests)
-            return
-        waiting: deque[Future[tuple[Answer, Damage]]] = deque()
-        try:
-            for request in requests:
-                waiting.append(self.crew.executor.submit(PieceRequest.answer, request, ask))
-                if len(waiting) > self.crew.size:
-                    yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
-        finally:
-            for future in waiting:
-                future.cancel()
 
     def _request(
         self, number: int, start: int, end: int, needs: Needs | None, outline: Tables

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,9 @@ _ATTEMPTS = 3
 _ALWAYS_FITS = 16 << 20
 _BLOCK_ROWS = 4096
 """So many rows stay in a core's cache."""
+CACHE_BYTES = 32 << 20
+
+_StoredColumn: TypeAlias = tuple[parts.Field, pa.ChunkedArray]
 
 
 def read(
@@ -46,12 +49,51 @@ def read(
     return tables
 
 
+class ColumnCache:
+    """Decoded columns of row groups that will be read again, up to `CACHE_BYTES` of them."""
+
+    def __init__(self) -> None:
+        self._columns: dict[tuple[RowGroup, str], _StoredColumn] = {}
+        self._expected: frozenset[RowGroup] = frozenset()
+        self._room = CACHE_BYTES
+
+    def expect(self, groups: Iterable[RowGroup]) -> None:
+        """From now on, only these groups are worth keeping."""
+        self._expected = frozenset(groups)
+
+    def drop_unexpected(self) -> None:
+        for group, name in list(self._columns):
+            if group not in self._expected:
+                self._remove(group, name)
+
+    def get(self, group: RowGroup, name: str) -> _StoredColumn | None:
+        """A column that is not expected again is given up here."""
+        if group not in self._expected and (group, name) in self._columns:
+            return self._remove(group, name)
+        return self._columns.get((group, name))
+
+    def offer(self, group: RowGroup, name: str, column: _StoredColumn) -> None:
+        if group in self._expected and (nbytes := column[1].get_total_buffer_size()) <= self._room:
+            self._columns[group, name] = column
+            self._room -= nbytes
+
+    def _remove(self, group: RowGroup, name: str) -> _StoredColumn:
+        column = self._columns.pop((group, name))
+        self._room += column[1].get_total_buffer_size()
+        return column
+
+
 class GroupReader:
     """Decodes row groups. It skips what is damaged, and describes it in `damage`."""
 
     def __init__(
-        self, trace: storage.TraceStorage, damage: Damage, held: Mapping[str, bytes] | None = None
+        self,
+        trace: storage.TraceStorage,
+        damage: Damage,
+        held: Mapping[str, bytes] | None = None,
+        cache: ColumnCache | None = None,
     ) -> None:
+        self._cache = cache or ColumnCache()
         self._trace, self._damage, self._held = trace, damage, held or {}
         self._open: tuple[str, pq.ParquetFile, dict[str, parts.Field]] | None = None
         self.strings = StringsBuilder()
@@ -72,16 +114,10 @@ class GroupReader:
         if not names:
             return {}
         with self._damage.reading(group.part, group):
-            if self._open is None or self._open[0] != group.part:
-                file = parts.open_part(self._held.get(group.part) or self._trace.get(group.part))
-                self._open = group.part, file, parts.fields(file)
-            _, file, fields = self._open
-            wanted = [fields[name].column for name in names]
-            stored = file.read_row_group(group.number, wanted, use_threads=False)
-            return {
-                name: self._decode(fields[name], stored[column], dtype[name], group.rows)
-                for name, column in zip(names, wanted, strict=True)
-            }
+            stored = {name: own for name in names if (own := self._cache.get(group, name))}
+            if missing := [name for name in names if name not in stored]:
+                stored |= self._read(group, missing)
+            return {name: self._decode(*stored[name], dtype[name], group.rows) for name in names}
         return None
 
     def finish(self, read: Iterable[tuple[str, Rows]]) -> Strings:
@@ -98,6 +134,18 @@ class GroupReader:
                     rows[name][stray] = 0
                     self._damage.note(f"The texts of {table}.{name} are missing.")
         return strings
+
+    def _read(self, group: RowGroup, names: Sequence[str]) -> dict[str, _StoredColumn]:
+        if self._open is None or self._open[0] != group.part:
+            file = parts.open_part(self._held.get(group.part) or self._trace.get(group.part))
+            self._open = group.part, file, parts.fields(file)
+        _, file, fields = self._open
+        wanted = [fields[name].column for name in names]
+        table = file.read_row_group(group.number, wanted, use_threads=False)
+        stored = {name: (fields[name], table[fields[name].column]) for name in names}
+        for name, column in stored.items():
+            self._cache.offer(group, name, column)
+        return stored
 
     def _decode(
         self, field: parts.Field, stored: pa.ChunkedArray, dtype: np.dtype[Any], count: int
