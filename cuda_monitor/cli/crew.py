@@ -24,8 +24,12 @@ _KEPT_MEMORY = {
 
 By default it returns a piece's memory to the system, and every page faults again for the next.
 """
-_ARROW_POOL = {"ARROW_DEFAULT_MEMORY_POOL": "system"}
-"""With an allocator of its own, Arrow keeps tens of megabytes that numpy cannot use."""
+_WORKER_VARIABLES = {
+    # With an allocator of its own, Arrow keeps tens of megabytes that numpy cannot use.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    # Each worker has one core, and OpenBLAS's idle threads would spin on the others.
+    "OPENBLAS_NUM_THREADS": "1",
+}
 _MOST_WORKERS = 16
 """The command merges the answers by itself, and cannot keep up with more."""
 
@@ -43,7 +47,7 @@ def crew_for(
         from cuda_monitor.cli.job.executors import executor_for
         from cuda_monitor.formats.saved.pieces import Crew, SavedPieces
 
-        stack.enter_context(_tuned_allocator())
+        stack.enter_context(_tuned_processes())
         size, executor = _MOST_WORKERS if scheduler else workers or _default_workers(), None
         if size > 1:
             executor = stack.enter_context(executor_for(size, scheduler, size))
@@ -59,8 +63,8 @@ def crew_for(
 
 
 @contextmanager
-def _tuned_allocator() -> Iterator[None]:
-    """Set up glibc's allocator in this process, and in those that start within the block."""
+def _tuned_processes() -> Iterator[None]:
+    """Set up glibc's allocator in this process, and the workers that start within the block."""
     unset = {name: setting for name, setting in _KEPT_MEMORY.items() if name not in os.environ}
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
@@ -69,7 +73,7 @@ def _tuned_allocator() -> Iterator[None]:
         for number, value in unset.values():
             mallopt(number, value)
     variables = {name: str(value) for name, (_, value) in unset.items()}
-    variables |= {name: value for name, value in _ARROW_POOL.items() if name not in os.environ}
+    variables |= {name: _WORKER_VARIABLES[name] for name in _WORKER_VARIABLES.keys() - os.environ}
     os.environ.update(variables)
     try:
         yield

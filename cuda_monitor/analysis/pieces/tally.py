@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from cuda_monitor.analysis import _groups
 from cuda_monitor.analysis.columns import Column, constant
 
 MOST_ENTRIES = 1 << 20
@@ -42,7 +43,14 @@ class DurationTally:
         self._cleared = max(self._cleared, other._cleared)
         for keys, counts in [(other._keys, other._counts), *other._waiting]:
             renumbered = groups[keys >> _CODE_BITS].astype(np.int64) << _CODE_BITS
-            self._wait(renumbered | keys & _CODE_MASK, counts)
+            keys = renumbered | keys & (_CODE_MASK & -1 << self._cleared)
+            # In a long trace most keys are known already, and those need no sorting.
+            found = _groups.find(self._keys.view(np.uint64), keys.view(np.uint64))
+            new = np.flatnonzero(found < 0)
+            if len(new) < len(keys):
+                np.add.at(self._counts, found, counts)
+                self._counts[-1] -= counts[new].sum()  # The new keys were counted at -1.
+            self._wait(keys[new], counts[new])
 
     def sizes(self, group_count: int) -> Column:
         """How many durations each group has."""

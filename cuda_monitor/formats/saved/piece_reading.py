@@ -25,7 +25,7 @@ _KEYS = ("start", "end", "timestamp", "correlation_id")
 
 _Choice: TypeAlias = Callable[[Mapping[str, Column]], NDArray[np.bool_]]
 """Picks rows by those of `_KEYS` that their table has."""
-_Chosen: TypeAlias = tuple[Mapping[str, Column], Column]
+_Chosen: TypeAlias = tuple[Mapping[str, Column], range | Column]
 """A row group's columns, and the indices of some of its rows."""
 
 
@@ -88,7 +88,7 @@ class _PieceReader:
     def _launch_calls(self) -> tuple[_Choice, Callable[[RowGroup], bool]]:
         work = (self._arrays[table] for table in schema.GPU_TABLES if table in self._arrays)
         found = [rows["correlation_id"] for rows in work if has(rows, "correlation_id")]
-        ids = np.concatenate([np.empty(0, np.uint64), *found]).astype(np.uint64)
+        ids = np.concatenate([np.empty(0, np.uint64), *found]).astype(np.uint64, copy=False)
         ids.sort()
         lowest, highest = ids[[0, -1]] if len(ids) else (1, 0)
 
@@ -157,11 +157,9 @@ class _PieceReader:
                 continue
             if (found := self._reader.columns(group, table.dtype, keys)) is None:
                 continue
-            is_own = self._is_own(found[time]) & (not table.is_context)
-            mine, other = np.flatnonzero(is_own), np.flatnonzero(~is_own & bool(also))
-            if also and len(other):
-                picked = _as_slice(other)
-                other = other[also({name: values[picked] for name, values in found.items()})]
+            is_own = np.zeros(group.rows, bool) if table.is_context else self._is_own(found[time])
+            mine = _positions(is_own)
+            other = _others(found, is_own, mine, also) if also else np.empty(0, np.intp)
             if table.name in schema.GPU_TABLES:
                 other = other[found[time][other] < self._request.start]
             if not (len(mine) or len(other)):
@@ -183,16 +181,32 @@ def _key(columns: Mapping[str, Column], name: str) -> Column:
     return columns[name] if name in columns else constant(0, len(next(iter(columns.values()))))
 
 
-def _as_slice(indices: Column) -> slice | Column:
-    """Ascending indices as a slice, which copies nothing, if they follow one another."""
-    is_run = len(indices) and indices[-1] - indices[0] == len(indices) - 1
-    return slice(indices[0], indices[-1] + 1) if is_run else indices
+def _positions(mask: Column) -> range | Column:
+    """Where the mask is set: as a range, which takes no memory, if that is one run."""
+    count, first = np.count_nonzero(mask), int(mask.argmax()) if len(mask) else 0
+    is_run = mask[first : first + count].all()
+    return range(first, first + count) if is_run else np.flatnonzero(mask)
+
+
+def _others(
+    columns: Mapping[str, Column], is_own: Column, own: range | Column, choose: _Choice
+) -> Column:
+    """The indices of the rows that `choose` picks among those that are not the piece's own."""
+    if not isinstance(own, range):
+        return np.flatnonzero(choose(columns) & ~is_own)
+    found = [
+        np.flatnonzero(choose({name: values[side] for name, values in columns.items()}))
+        + side.start
+        for side in (slice(0, own.start), slice(own.stop, None))
+    ]
+    return np.concatenate(found)
 
 
 def _as_rows(dtype: np.dtype[Any], chosen: list[_Chosen]) -> Rows:
     rows, filled = np.zeros(sum(len(indices) for _, indices in chosen), dtype), 0
     for columns, indices in chosen:
-        fill(rows[filled : filled + len(indices)], columns, _as_slice(indices))
+        picked = slice(indices.start, indices.stop) if isinstance(indices, range) else indices
+        fill(rows[filled : filled + len(indices)], columns, picked)
         filled += len(indices)
     return rows
 
