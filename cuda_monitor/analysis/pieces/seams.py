@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cuda_monitor.analysis import workers
 from cuda_monitor.analysis.columns import rows_of
+from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.launch_order import usable_calls
-from cuda_monitor.analysis.pieces import EVER, Needs, Piece, Pieces
+from cuda_monitor.analysis.pieces import EVER, Answer, Needs, Piece, Pieces
 from cuda_monitor.analysis.work import find_calls, timed
 from cuda_monitor.tables import Rows, concat, schema
 
@@ -46,11 +49,40 @@ def _rows(pieces: list[Piece]) -> int:
     return sum(len(piece.tables[table]) for piece in pieces for table in _NEEDS)
 
 
+def map_noting_edges(
+    trace: Pieces, ask: Callable[[Piece], Answer], needs: Needs
+) -> Iterator[Answer]:
+    """`trace.map` for a question that reads all the work and calls, but asks for no worker's host.
+
+    It spares `shared_context` its own pass. That context matters to such a question only in a
+    piece whose first work lacks its call, so from there on the pieces are read with it.
+    """
+    if not trace.cuts or trace.unselected is not trace:
+        yield from trace.map(ask, needs)
+        return
+    # A question that names its columns of the calls gets no shared context.
+    alone = {**needs, "api_calls": list(schema.columns("api_calls"))}
+    found = []
+    for start, edges, answer in trace.map(partial(_with_edges, ask), alone):
+        if edges.needs_lead:
+            break
+        found.append(edges)
+        yield answer
+        del answer
+    else:
+        _EDGES[trace] = found
+        return
+    yield from trace.map(ask, needs, Intervals(np.array([start]), np.array([EVER])))
+
+
+def _with_edges(ask: Callable[[Piece], Answer], piece: Piece) -> tuple[int, _Edges, Answer]:
+    return piece.start, _Edges.of(piece), ask(piece)
+
+
 def shared_context(trace: Pieces) -> dict[str, Rows]:
     """The context that gives each piece the launch times and the hosts of the whole trace."""
-    found = list(
-        trace.map(_Edges.of, {**_NEEDS, **dict.fromkeys(schema.GPU_TABLES, ("correlation_id",))})
-    )
+    needs = {**_NEEDS, **dict.fromkeys(schema.GPU_TABLES, ("correlation_id",))}
+    found = _EDGES.pop(trace, None) or list(trace.map(_Edges.of, needs))
     context = {schema.LAUNCH_LEADS: _leads(found)}
     if trace.outline.info.worker_threads:
         context[workers.HOSTS_TABLE] = workers.lasting(_host_changes(trace, found))
@@ -64,6 +96,8 @@ class _Edges(NamedTuple):
     first_call: int
     last_launch: int
     """When the last work that has a call was launched."""
+    needs_lead: bool
+    """Whether the piece has calls, but not that of its first work."""
     launchers: frozenset[int]
     sole_host: Rows | None
 
@@ -71,17 +105,23 @@ class _Edges(NamedTuple):
     def of(cls, piece: Piece) -> _Edges:
         calls, firsts, launched = usable_calls(piece.tables), [], []
         for order, rows in enumerate(timed(piece.tables, table) for table in schema.GPU_TABLES):
-            firsts += rows["start"][:1].tolist()
             found = find_calls(calls, rows)
+            if len(rows):
+                firsts.append((int(rows["start"][0]), bool(found[0] >= 0)))
             if len(known := np.flatnonzero(found >= 0)):
                 last = known[-1]
                 launched.append((rows["start"][last], order, int(calls["start"][found[last]])))
+        first_work, has_call = min(firsts, default=(EVER, True))
         return cls(
-            min(firsts, default=EVER),
+            first_work,
             int(calls["start"][0]) if len(calls) else EVER,
             max(launched)[2] if launched else EVER,
+            bool(len(calls)) and not has_call,
             *workers.launchers(piece.tables),
         )
+
+
+_EDGES: WeakKeyDictionary[Pieces, list[_Edges]] = WeakKeyDictionary()
 
 
 def _leads(found: list[_Edges]) -> Rows:

@@ -13,7 +13,17 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column, column, extents, group, sums, texts, where
+from cuda_monitor.analysis.columns import (
+    Column,
+    column,
+    extents,
+    group,
+    pick,
+    refine,
+    sums,
+    texts,
+    where,
+)
 from cuda_monitor.analysis.name_patterns import named
 from cuda_monitor.analysis.operators import enclosing_operator_rows
 from cuda_monitor.analysis.origin_names import OriginGroups
@@ -22,6 +32,8 @@ from cuda_monitor.analysis.roofline import cost
 from cuda_monitor.analysis.roofline.families import family_of
 from cuda_monitor.analysis.work import COMMUNICATION, gpu_work
 from cuda_monitor.tables import Rows, Strings, Tables
+from cuda_monitor.tables.container import take
+from cuda_monitor.tables.memo import remembering
 
 _AUXILIARY = re.compile(
     r"^memset$|splitKreduce|split_k_kernel|epilogue::|reduce_1Block|ReduceSplitK|scal_kernel"
@@ -126,6 +138,7 @@ def _inferred_calls(
     return _added(found, {next(iter(found), ()): Amount(0, left)})
 
 
+@remembering()
 def tally_calls(
     tables: Tables, is_wanted: Callable[[str, str], object] = lambda family, name: True
 ) -> CallTally:
@@ -137,25 +150,20 @@ def tally_calls(
     if not len(rows):
         return CallTally()
     found = OriginGroups.of(tables, rows)
-    is_replayed = (rows["graph_node_id"] != 0).view(np.uint8)
-    places, firsts = group(found.groups, is_replayed, rows["device_id"])
-    sites = [
-        WorkSource(found.origins[own], found.is_unheard[own], bool(node), device)
-        for own, (node, device) in zip(
-            found.groups[firsts], rows[["graph_node_id", "device_id"]][firsts].tolist(), strict=True
-        )
-    ]
-    pairs, firsts = group(places, rows["name_id"])
-    owners, examples = places[firsts], rows[firsts]
-    families = texts(family_of(site.origin) for site in sites)[owners]
-    wanted = list(map(bool, map(is_wanted, families, strings.take(examples["name_id"]))))
-    is_kept = np.array(wanted) & (examples["activity"] != COMMUNICATION)
-    is_kept = (is_kept & ~named(strings, examples["name_id"], _THROUGH_HOST))[pairs]
-    rows, places = where(rows, is_kept), places[is_kept]
-    if not len(rows):
+    kept = np.flatnonzero(_is_wanted(rows, strings, found, is_wanted))
+    if not len(kept):
         return CallTally()
+    operators, around = enclosing_operator_rows(tables, rows)
+    rows, origins = take(rows, kept), found.groups.take(kept)
+    is_replayed = rows["graph_node_id"] != 0
+    places, firsts = refine(origins.copy(), is_replayed.view(np.uint8), rows["device_id"])
+    keys = (values[firsts].tolist() for values in (origins, is_replayed, rows["device_id"]))
+    sites = [
+        WorkSource(found.origins[own], found.is_unheard[own], replayed, device)
+        for own, replayed, device in zip(*keys, strict=True)
+    ]
 
-    operators, calls = _host_calls(tables, rows, places, sites)
+    calls = _own_calls(tables.strings, operators, around.take(kept), places, sites)
     names = np.where(named(strings, rows["name_id"], _AUXILIARY), 0, rows["name_id"])
     work = _CalledWork(places, calls, names, rows["end"] - rows["start"])
     has_call = calls >= 0
@@ -175,16 +183,33 @@ def tally_calls(
     return CallTally(whole, at_edges, without_call)
 
 
-def _host_calls(
-    tables: Tables, rows: Rows, places: Column, sites: Sequence[WorkSource]
-) -> tuple[Rows, Column]:
-    """Rows of `operators`, and for each row of work the index of the call that made it, or -1."""
-    around = enclosing_operator_rows(tables, rows)
-    names = np.append(column(around.operators, "name_id"), np.uint32(0))[around.indices]
-    pairs, firsts = group(places, names)
-    is_own = [sites[places[row]].origin.operator == tables.strings[names[row]] for row in firsts]
-    has_call = np.array(is_own)[pairs] & (names != 0) & (rows["graph_node_id"] == 0)
-    return around.operators, np.where(has_call, around.indices, -1)
+def _is_wanted(
+    rows: Rows, strings: Strings, found: OriginGroups, is_wanted: Callable[[str, str], object]
+) -> Column:
+    """Which rows `tally_calls` counts."""
+    pairs, firsts = refine(found.groups.copy(), rows["name_id"])
+    owners, examples = found.groups[firsts], take(rows, firsts)
+    origins = zip(found.origins, found.is_unheard, strict=True)
+    families = texts(
+        cost.OTHER if is_unheard else family_of(origin) for origin, is_unheard in origins
+    )
+    wanted = list(map(bool, map(is_wanted, families[owners], strings.take(examples["name_id"]))))
+    is_kept = np.array(wanted) & (examples["activity"] != COMMUNICATION)
+    is_kept &= ~named(strings, examples["name_id"], _THROUGH_HOST)
+    return pick(is_kept.view(np.uint8), pairs).view(bool)
+
+
+def _own_calls(
+    strings: Strings, operators: Rows, around: Column, places: Column, sites: Sequence[WorkSource]
+) -> Column:
+    """For each row of work, the operator `around` it if that is the call that made it, or -1."""
+    names = pick(column(operators, "name_id"), around)
+    pairs, firsts = refine(places.copy(), names)
+    is_own = [
+        name and not sites[place].is_replayed and sites[place].origin.operator == strings[name]
+        for place, name in zip(places[firsts].tolist(), names[firsts].tolist(), strict=True)
+    ]
+    return np.where(np.array(is_own, bool)[pairs], around, -1)
 
 
 def _is_at_edge(rows: Rows, operators: Rows, calls: Column) -> Column:
@@ -223,7 +248,7 @@ class _CalledWork(NamedTuple):
     def whole_calls(
         self, sites: Sequence[WorkSource], strings: Strings
     ) -> dict[tuple[WorkSource, tuple[str, ...]], Amount]:
-        calls, firsts = group(self.places, self.calls)
+        calls, firsts = refine(self.places.copy(), self.calls)
         is_main = self.names != 0
         # The sum of a random number for each name tells one set of kernels from another.
         marks = np.random.default_rng(0).integers(1, 2**40, len(strings))

@@ -16,6 +16,7 @@ from cuda_monitor.analysis.launch_order import launch_times
 from cuda_monitor.analysis.name_patterns import without_step_number
 from cuda_monitor.analysis.pieces import EVER, LAUNCHED_WORK, Piece, Pieces, as_pieces
 from cuda_monitor.analysis.pieces.census import Census, keep_census
+from cuda_monitor.analysis.pieces.seams import map_noting_edges
 from cuda_monitor.analysis.pieces.spool import Spool
 from cuda_monitor.analysis.steps.launches import Launches, Symbols, launches
 from cuda_monitor.analysis.steps.log import LaunchLog
@@ -229,7 +230,7 @@ def _find(trace: Pieces) -> Steps:
         return NO_STEPS
     log, loading, taken = LaunchLog(trace.cuts), [], []
     ranges: Spool[NamedRanges] = Spool(on_disk=bool(trace.cuts))
-    for clues in trace.map(_Clues.of, {**LAUNCHED_WORK, "overhead": None}):
+    for clues in map_noting_edges(trace, _Clues.of, {**LAUNCHED_WORK, "overhead": None}):
         log.add(clues.launches, clues.symbols)
         ranges.append(clues.ranges)
         loading.append(clues.loading)

@@ -96,6 +96,7 @@ class GroupReader:
         self._cache = cache or ColumnCache()
         self._trace, self._damage, self._held = trace, damage, held or {}
         self._open: tuple[str, pq.ParquetFile, dict[str, parts.Field]] | None = None
+        self._read_as_numbers: set[str] = set()
         self.strings = StringsBuilder()
 
     def rows(self, groups: Sequence[RowGroup], dtype: np.dtype[Any]) -> Rows:
@@ -117,6 +118,11 @@ class GroupReader:
             stored = {name: own for name in names if (own := self._cache.get(group, name))}
             if missing := [name for name in names if name not in stored]:
                 stored |= self._read(group, missing)
+            self._read_as_numbers.update(
+                name
+                for name, (field, values) in stored.items()
+                if field.labels is not None or not pa.types.is_dictionary(values.type)
+            )
             return {name: self._decode(*stored[name], dtype[name], group.rows) for name in names}
         return None
 
@@ -128,7 +134,8 @@ class GroupReader:
         """
         strings = self.strings.build()
         for table, rows in read:
-            for name in schema.string_columns(table, rows.dtype.names or ()):
+            doubtful = [name for name in rows.dtype.names or () if name in self._read_as_numbers]
+            for name in schema.string_columns(table, doubtful):
                 ids = np.ascontiguousarray(rows[name])
                 if (stray := (ids < 0) | (ids >= len(strings))).any():
                     rows[name][stray] = 0
