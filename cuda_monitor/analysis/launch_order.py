@@ -6,7 +6,7 @@ import numpy as np
 
 from cuda_monitor.analysis.attribution import can_attribute
 from cuda_monitor.analysis.columns import Column, column, has, pick
-from cuda_monitor.analysis.work import find_calls
+from cuda_monitor.analysis.work import find_calls, timed
 from cuda_monitor.tables import Rows, Tables, schema
 from cuda_monitor.tables.memo import remembered
 
@@ -17,6 +17,16 @@ def usable_calls(tables: Tables) -> Rows:
     if can_attribute(tables) and has(calls, "start", "end", "name_id"):
         return calls
     return np.empty(0, schema.dtype("api_calls"))
+
+
+def needs_lead(tables: Tables) -> bool:
+    """Whether there are calls, but not that of the first work, whose time earlier rows decide."""
+    calls = usable_calls(tables)
+    firsts = [rows[:1] for table in schema.GPU_TABLES if len(rows := timed(tables, table))]
+    if not (len(calls) and firsts):
+        return False
+    began = min(rows["start"][0] for rows in firsts)
+    return any(find_calls(calls, rows)[0] < 0 for rows in firsts if rows["start"][0] == began)
 
 
 @remembered

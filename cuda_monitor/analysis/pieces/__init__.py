@@ -71,7 +71,7 @@ class Pieces(ABC):
     ) -> Iterator[Answer]:
         """The answer of each piece in turn, and of at least one. `ask` must be fit to pickle.
 
-        A piece may lack what is not in `needs`, and be skipped if it has no time in `during`.
+        A piece may lack what is not in `needs`, and be cut short or skipped outside `during`.
         """
 
     def narrowed(

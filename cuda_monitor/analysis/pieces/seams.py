@@ -12,7 +12,7 @@ import numpy as np
 from cuda_monitor.analysis import workers
 from cuda_monitor.analysis.columns import rows_of
 from cuda_monitor.analysis.intervals import Intervals
-from cuda_monitor.analysis.launch_order import usable_calls
+from cuda_monitor.analysis.launch_order import needs_lead, usable_calls
 from cuda_monitor.analysis.pieces import EVER, Answer, Needs, Piece, Pieces
 from cuda_monitor.analysis.work import find_calls, timed
 from cuda_monitor.tables import Rows, concat, schema
@@ -62,21 +62,23 @@ def map_noting_edges(
         return
     # A question that names its columns of the calls gets no shared context.
     alone = {**needs, "api_calls": list(schema.columns("api_calls"))}
-    found = []
+    found, rest = [], None
     for start, edges, answer in trace.map(partial(_with_edges, ask), alone):
-        if edges.needs_lead:
+        if edges is None:
+            rest = Intervals(np.array([start]), np.array([EVER]))
             break
         found.append(edges)
         yield answer
         del answer
-    else:
+    if rest is None:
         _EDGES[trace] = found
-        return
-    yield from trace.map(ask, needs, Intervals(np.array([start]), np.array([EVER])))
+    else:
+        yield from trace.map(ask, needs, rest)
 
 
-def _with_edges(ask: Callable[[Piece], Answer], piece: Piece) -> tuple[int, _Edges, Answer]:
-    return piece.start, _Edges.of(piece), ask(piece)
+def _with_edges(ask: Callable[[Piece], Answer], piece: Piece) -> tuple[int, _Edges | None, Answer]:
+    """There are no edges if the answer cannot be trusted without the shared context."""
+    return piece.start, None if needs_lead(piece.tables) else _Edges.of(piece), ask(piece)
 
 
 def shared_context(trace: Pieces) -> dict[str, Rows]:
@@ -96,8 +98,6 @@ class _Edges(NamedTuple):
     first_call: int
     last_launch: int
     """When the last work that has a call was launched."""
-    needs_lead: bool
-    """Whether the piece has calls, but not that of its first work."""
     launchers: frozenset[int]
     sole_host: Rows | None
 
@@ -105,18 +105,15 @@ class _Edges(NamedTuple):
     def of(cls, piece: Piece) -> _Edges:
         calls, firsts, launched = usable_calls(piece.tables), [], []
         for order, rows in enumerate(timed(piece.tables, table) for table in schema.GPU_TABLES):
+            firsts += rows["start"][:1].tolist()
             found = find_calls(calls, rows)
-            if len(rows):
-                firsts.append((int(rows["start"][0]), bool(found[0] >= 0)))
             if len(known := np.flatnonzero(found >= 0)):
                 last = known[-1]
                 launched.append((rows["start"][last], order, int(calls["start"][found[last]])))
-        first_work, has_call = min(firsts, default=(EVER, True))
         return cls(
-            first_work,
+            min(firsts, default=EVER),
             int(calls["start"][0]) if len(calls) else EVER,
             max(launched)[2] if launched else EVER,
-            bool(len(calls)) and not has_call,
             *workers.launchers(piece.tables),
         )
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from cuda_monitor.analysis import _groups
 from cuda_monitor.analysis.columns import Column, column, constant, has
+from cuda_monitor.analysis.launch_order import needs_lead
 from cuda_monitor.analysis.pieces import EVER, Piece
 from cuda_monitor.formats.saved import storage
 from cuda_monitor.formats.saved.reading import ColumnCache, GroupReader, fill
@@ -41,6 +42,8 @@ class PieceRequest:
     """With the columns that are wanted, and the row groups that may be needed."""
     held: Mapping[str, bytes]
     """The content of parts that the trace's writer may have deleted since."""
+    wanted_from: int = 0
+    """The piece may lack the rows that began before this."""
 
     @property
     def groups(self) -> list[RowGroup]:
@@ -50,7 +53,17 @@ class PieceRequest:
         """The piece, and what could not be read of it."""
         damage = Damage()
         with storage.open_storage(self.path) as trace:
-            return _PieceReader(self, GroupReader(trace, damage, self.held, cache)).read(), damage
+
+            def read_from(start: int) -> Piece:
+                reader = GroupReader(trace, damage, self.held, cache)
+                return _PieceReader(replace(self, start=start), reader).read()
+
+            piece = read_from(max(self.start, self.wanted_from))
+            # The outline has leads only for the pieces' real starts.
+            if piece.start > self.start and needs_lead(piece.tables):
+                del piece
+                piece = read_from(self.start)
+        return piece, damage
 
 
 def time_column(table: StoredTable) -> str | None:

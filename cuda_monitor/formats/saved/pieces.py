@@ -95,6 +95,9 @@ class SavedPieces(Pieces):
         if needs is None or needs.get("api_calls", ()) is None:
             outline = self._explaining_outline
         requests = (self._request(n, times[n], times[n + 1], needs, outline) for n in numbers)
+        # Which tensors are live depends on all the earlier rows.
+        if during is not None and needs is not None and "tensors" not in needs:
+            requests = (_clipped(request, during) for request in requests)
         if (executor := self.crew.executor) is None:
             answers = answers_in_turn(requests, ask)
         else:
@@ -144,6 +147,15 @@ class SavedPieces(Pieces):
         names = {group.part for table in tables for group in table.groups}
         held = {name: self.held[name] for name in names & self.held.keys()}
         return PieceRequest(self.path, outline, start, end, tables, held)
+
+
+def _clipped(request: PieceRequest, during: Intervals) -> PieceRequest:
+    """The request for only the time from the first to the last of `during` in the piece."""
+    own = np.flatnonzero((during.end > request.start) & (during.start < request.end))
+    if not len(own):
+        return request
+    start, end = int(during.start[own[0]]), int(during.end[own[-1]])
+    return replace(request, wanted_from=start, end=min(end, request.end))
 
 
 def _with_columns(table: StoredTable, needs: Needs) -> StoredTable:
