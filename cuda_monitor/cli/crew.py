@@ -24,6 +24,12 @@ _KEPT_MEMORY = {
 
 By default it returns a piece's memory to the system, and every page faults again for the next.
 """
+_WORKER_VARIABLES = {
+    # With an allocator of its own, Arrow keeps tens of megabytes that numpy cannot use.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    # Each worker has one core, and OpenBLAS's idle threads would spin on the others.
+    "OPENBLAS_NUM_THREADS": "1",
+}
 _MOST_WORKERS = 16
 """The command merges the answers by itself, and cannot keep up with more."""
 
@@ -41,7 +47,7 @@ def crew_for(
         from cuda_monitor.cli.job.executors import executor_for
         from cuda_monitor.formats.saved.pieces import Crew, SavedPieces
 
-        stack.enter_context(_tuned_allocator())
+        stack.enter_context(_tuned_processes())
         size, executor = _MOST_WORKERS if scheduler else workers or _default_workers(), None
         if size > 1:
             executor = stack.enter_context(executor_for(size, scheduler, size))
@@ -57,8 +63,8 @@ def crew_for(
 
 
 @contextmanager
-def _tuned_allocator() -> Iterator[None]:
-    """Set up glibc's allocator in this process, and in those that start within the block."""
+def _tuned_processes() -> Iterator[None]:
+    """Set up glibc's allocator in this process, and the workers that start within the block."""
     unset = {name: setting for name, setting in _KEPT_MEMORY.items() if name not in os.environ}
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
@@ -66,11 +72,13 @@ def _tuned_allocator() -> Iterator[None]:
         mallopt(_M_ARENA_MAX, 1)
         for number, value in unset.values():
             mallopt(number, value)
-    os.environ.update({name: str(value) for name, (_, value) in unset.items()})
+    variables = {name: str(value) for name, (_, value) in unset.items()}
+    variables |= {name: _WORKER_VARIABLES[name] for name in _WORKER_VARIABLES.keys() - os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        for name in unset:
+        for name in variables:
             os.environ.pop(name, None)
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cuda_monitor.analysis import workers
 from cuda_monitor.analysis.columns import rows_of
-from cuda_monitor.analysis.launch_order import usable_calls
-from cuda_monitor.analysis.pieces import EVER, Needs, Piece, Pieces
+from cuda_monitor.analysis.intervals import Intervals
+from cuda_monitor.analysis.launch_order import needs_lead, usable_calls
+from cuda_monitor.analysis.pieces import EVER, Answer, Needs, Piece, Pieces
 from cuda_monitor.analysis.work import find_calls, timed
 from cuda_monitor.tables import Rows, concat, schema
 
@@ -46,11 +49,42 @@ def _rows(pieces: list[Piece]) -> int:
     return sum(len(piece.tables[table]) for piece in pieces for table in _NEEDS)
 
 
+def map_noting_edges(
+    trace: Pieces, ask: Callable[[Piece], Answer], needs: Needs
+) -> Iterator[Answer]:
+    """`trace.map` for a question that reads all the work and calls, but asks for no worker's host.
+
+    It spares `shared_context` its own pass. That context matters to such a question only in a
+    piece whose first work lacks its call, so from there on the pieces are read with it.
+    """
+    if not trace.cuts or trace.unselected is not trace:
+        yield from trace.map(ask, needs)
+        return
+    # A question that names its columns of the calls gets no shared context.
+    alone = {**needs, "api_calls": list(schema.columns("api_calls"))}
+    found, rest = [], None
+    for start, edges, answer in trace.map(partial(_with_edges, ask), alone):
+        if edges is None:
+            rest = Intervals(np.array([start]), np.array([EVER]))
+            break
+        found.append(edges)
+        yield answer
+        del answer
+    if rest is None:
+        _EDGES[trace] = found
+    else:
+        yield from trace.map(ask, needs, rest)
+
+
+def _with_edges(ask: Callable[[Piece], Answer], piece: Piece) -> tuple[int, _Edges | None, Answer]:
+    """There are no edges if the answer cannot be trusted without the shared context."""
+    return piece.start, None if needs_lead(piece.tables) else _Edges.of(piece), ask(piece)
+
+
 def shared_context(trace: Pieces) -> dict[str, Rows]:
     """The context that gives each piece the launch times and the hosts of the whole trace."""
-    found = list(
-        trace.map(_Edges.of, {**_NEEDS, **dict.fromkeys(schema.GPU_TABLES, ("correlation_id",))})
-    )
+    needs = {**_NEEDS, **dict.fromkeys(schema.GPU_TABLES, ("correlation_id",))}
+    found = _EDGES.pop(trace, None) or list(trace.map(_Edges.of, needs))
     context = {schema.LAUNCH_LEADS: _leads(found)}
     if trace.outline.info.worker_threads:
         context[workers.HOSTS_TABLE] = workers.lasting(_host_changes(trace, found))
@@ -82,6 +116,9 @@ class _Edges(NamedTuple):
             max(launched)[2] if launched else EVER,
             *workers.launchers(piece.tables),
         )
+
+
+_EDGES: WeakKeyDictionary[Pieces, list[_Edges]] = WeakKeyDictionary()
 
 
 def _leads(found: list[_Edges]) -> Rows:
