@@ -10,8 +10,8 @@ from cuda_monitor.recording.session import session
 def listen(on: bool = True) -> None:
     """Note the lines, modules and scopes of the graphs that are captured or compiled from now on.
 
-    Call it early in a program that starts a monitor only later. It costs each launch a fraction of a
-    microsecond. A monitor listens by itself while it records.
+    Call it early in a program that starts a monitor only later. It costs each launch a fraction of
+    a microsecond. A monitor listens by itself while it records.
 
     Args:
         on: False stops listening. What has been learnt is kept.

@@ -139,7 +139,6 @@ class Recording:
                 )
             if "marker" in selection.tables:
                 nvtx.route_to_cupti()
-            process.devices()  # They are remembered, which spares the stop a millisecond.
             self._session.prepare_clock()
             self._began = self._batch_began = clock.now_ns()
             self._instruments = [

@@ -263,7 +263,7 @@ def test_a_steady_or_unknown_clock_gives_none(machine, monkeypatch, recwarn):
 
 
 def test_metrics_join_their_kernels_and_leave_the_times_alone(machine, monkeypatch):
-    def replay(call, context, metrics, seen):
+    def replay(call, context, metrics, seen, ignored):
         assert (context, machine.stack, seen["name"].tolist()) == (42, [42], ["a", "b"] * 2)
         call()
         values = {"duration_ns": 1, "compute_fraction": 0.9, "memory_fraction": 0.2}
