@@ -62,7 +62,7 @@ def start(subject: str, sink: Path) -> Callable[[], int]:
         return lambda: len(monitor.stop().kernels)
     if subject in ("Watch", "sampled"):
         watch = cm.Watch(sample=plan.SAMPLE if subject == "sampled" else None).start()
-        return lambda: watch.stop().health.ok and int(watch.stats()["count"].sum())
+        return lambda: 0 if watch.stop().health.dropped else int(watch.stats()["count"].sum())
     client, cupti, counted = ctypes.CDLL(str(sink)), library.load(), ctypes.c_long()
 
     def call(function: Any, *arguments: object) -> None:

@@ -12,10 +12,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
+
+from tests.gpu.counters_lock import counters_lock
 
 ROOT = Path(__file__).parents[1]
 FENCE = re.compile(
@@ -121,7 +124,9 @@ def test_python_examples_on_a_gpu(page, tmp_path):
     os.chdir(tmp_path)
     os.environ.update(ENVIRONMENT)
     sys.path.append(str(ROOT / "examples"))
-    runpy.run_path(str(write_script(tmp_path, chosen)), run_name="__main__")
+    uses_counters = any(re.search('metrics=|"counters"', block.code) for block in chosen)
+    with counters_lock() if uses_counters else nullcontext():
+        runpy.run_path(str(write_script(tmp_path, chosen)), run_name="__main__")
 
 
 @pytest.mark.gpu(once=True, timeout=180)

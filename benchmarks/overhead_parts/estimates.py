@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -68,10 +69,16 @@ def paired_ratio(first: Sequence[float], second: Sequence[float]) -> Estimate:
     return median(np.divide(first, second))
 
 
-def pooled(repeats: Sequence[Estimate]) -> Estimate:
-    """The mean over sets of fresh processes, its spread including theirs."""
+_shared_resamplings = cache(_resamplings)
+
+
+def pooled(repeats: Sequence[Estimate], *, paired: bool = False) -> Estimate:
+    """The mean over sets of fresh processes, its spread including theirs.
+
+    `paired` figures come from the same sets, so that a ratio of two cancels the machine's drift.
+    """
     draws = np.array([repeat.draws for repeat in repeats])
-    chosen = _resamplings(len(repeats))
+    chosen = (_shared_resamplings if paired else _resamplings)(len(repeats))
     return Estimate(draws[chosen, np.arange(_DRAWS + 1)[:, None]].mean(axis=1))
 
 

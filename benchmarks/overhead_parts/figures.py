@@ -50,7 +50,7 @@ def _pooled(tables: list[Table]) -> Table:
             for measure, estimate in row.items():
                 gathered[name][measure].append(estimate)
     return {
-        name: {measure: estimates.pooled(repeats) for measure, repeats in row.items()}
+        name: {measure: estimates.pooled(each, paired=True) for measure, each in row.items()}
         for name, row in gathered.items()
     }
 

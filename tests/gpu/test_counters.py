@@ -1,5 +1,7 @@
 """Hardware counters: kernel replay and its guards, and sampling over time."""
 
+import subprocess
+import sys
 import threading
 import time
 
@@ -118,6 +120,31 @@ def test_graphs_and_collectives_are_never_replayed():
         assert np.isnan(warps["second"])
         assert gpu.count() - before == 10 * (TIMED_CALLS + 1) + kernels
     graph.replay()
+    assert_kernels_have_times(gpu)
+
+
+HOLDING_PROGRAM = """
+import sys, cuda_monitor as cm
+from tests.gpu.workloads import Gpu
+
+gpu = Gpu()
+with cm.Monitor(["gpu", "counters"]):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.gpu(timeout=120)
+@pytest.mark.parametrize("metrics", [True, [WARPS]], ids=["with lines", "named"])
+def test_monitors_work_after_another_process_had_the_counters(metrics):
+    gpu, pipes = Gpu(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        counters_lock(),
+        subprocess.Popen([sys.executable, "-c", HOLDING_PROGRAM], **pipes) as other,
+    ):
+        other.stdout.readline()
+        timing = bench(gpu.launch, metrics)
+    assert "another process" in " ".join(timing.notes)
     assert_kernels_have_times(gpu)
 
 
