@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cuda_monitor.analysis import _groups
-from cuda_monitor.analysis.columns import column, where
+from cuda_monitor.analysis.columns import column, distinct_values, where
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.analysis.work import timed
 from cuda_monitor.live.stats._passes import unite
@@ -21,7 +20,7 @@ def device_ids(*parts: Tables) -> list[int]:
     """The devices that have GPU work in any of these, finished or not."""
     tables = [prefix + table for table in schema.GPU_TABLES for prefix in ("", schema.INCOMPLETE)]
     columns = [column(part[table], "device_id") for part in parts for table in tables]
-    return sorted({each for ids in columns for each in ids[_groups.first_rows(ids)].tolist()})
+    return sorted({each for ids in columns for each in distinct_values(ids)})
 
 
 class BusyTime:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from cuda_monitor._native.origins import captures
-from cuda_monitor.analysis import _groups
-from cuda_monitor.analysis.columns import has
+from cuda_monitor.analysis.columns import distinct_values, has
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.tables import Rows, schema
@@ -35,4 +34,4 @@ def labels(draft: Draft) -> Rows:
 def values(tables: Iterable[Rows], column: str) -> Iterator[int]:
     """A column's values other than 0, most of them once, in the tables that have it."""
     for chunk in (chunk for rows in tables if has(rows, column) for chunk in spill.chunks(rows)):
-        yield from filter(None, chunk[column][_groups.first_rows(chunk[column])].tolist())
+        yield from filter(None, distinct_values(chunk[column]))

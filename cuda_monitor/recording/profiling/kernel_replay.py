@@ -201,6 +201,7 @@ class _GatedProfile:
             config = chip.configure(self.names)
             self._profiler = RangeProfiler(self._context)
             self._cleanup.callback(self._profiler.close)
+            # Cleaning up goes backwards, and no launch may be in the profiler when it is closed.
             self._cleanup.callback(replay_gate.close_gate)
             needs_ranges = Quirk.NO_AUTOMATIC_RANGES in library.load().quirks
             self._native = self._profiler.configure(chip, config, with_ranges=needs_ranges)
