@@ -3,12 +3,14 @@
 import gc
 import itertools
 import os
-import time
 from pathlib import Path
 
 import cuda_monitor as cm
 from tests.standin import V2
 from tests.standin.isolation import isolated
+
+MAX_MEMORY = 16 << 20
+"""Keeps the buffer pool small. It follows the rate of launches, and so the machine's load."""
 
 
 def usage():
@@ -20,8 +22,7 @@ def usage():
 
 
 def assert_flat(action, repeats):
-    warm = time.monotonic() + 0.6  # The pool grows until its first buffers have rested.
-    while time.monotonic() < warm:
+    for _ in range(repeats // 4):
         action()
     before = usage()
     for _ in range(repeats):
@@ -35,7 +36,7 @@ def assert_flat(action, repeats):
 @isolated()
 def test_start_and_stop_cycles(gpu):
     def cycle():
-        with cm.Monitor() as monitor, cm.scope("step"):
+        with cm.Monitor(max_memory=MAX_MEMORY) as monitor, cm.scope("step"):
             gpu.launch(count=1000)
         assert len(monitor.trace.kernels) == len(monitor.trace.api_calls) == 1000
 
@@ -51,5 +52,5 @@ def test_draining_with_ever_new_names(gpu):
             gpu.launch(count=5000)
         assert len(monitor.drain().kernels) == 5000
 
-    with cm.Monitor() as monitor:
+    with cm.Monitor(max_memory=MAX_MEMORY) as monitor:
         assert_flat(step, 200)
