@@ -30,15 +30,24 @@ def around_import(before: Action, hooks: Mapping[str, Hook]) -> None:
 def when_imported(module_name: str, function: Hook) -> None:
     """Call `function` with the module: now if it is imported, or else right after it first is.
 
-    `function` runs inside the program's `import` statement, so it should not raise.
+    `function` runs inside the program's `import` statement, so it should not raise. An import that
+    is under way is not waited for, as its thread may be waiting for this one.
     """
-    if sys.modules.get(module_name) is None:
+    module = sys.modules.get(module_name)
+    if module is None:
         waiting: dict[str, Hook] = {}
         waiting[module_name] = lambda module: waiting.pop(module_name, None) and function(module)
         around_import(lambda: None, waiting)
+    elif is_being_imported(module_name):
+        after_import(module_name, lambda: when_imported(module_name, function))
     else:
-        __import__(module_name)  # This waits for another thread that is still importing it.
-        function(sys.modules[module_name])
+        function(module)
+
+
+def is_being_imported(module_name: str) -> bool:
+    """Whether some thread is running the module's code for its first import."""
+    spec = getattr(sys.modules.get(module_name), "__spec__", None)
+    return bool(getattr(spec, "_initializing", False))
 
 
 def after_import(module_name: str, action: Action) -> None:
@@ -48,17 +57,18 @@ def after_import(module_name: str, action: Action) -> None:
     # Python has no hook for that moment, but a module's lock is held until then.
     lock = _bootstrap._get_module_lock(module_name)  # type: ignore[attr-defined]
     release = lock.release
+    waiting = {module_name: action}
 
-    def act_if_free() -> None:
-        if lock.owner is None and vars(lock).pop("release", None):
-            action()
+    def act_if_over() -> None:
+        if not is_being_imported(module_name):
+            waiting.pop(module_name, lambda: None)()
 
     def release_and_act() -> None:
         release()
-        act_if_free()
+        act_if_over()
 
     lock.release = release_and_act
-    act_if_free()
+    act_if_over()
 
 
 class _Finder:

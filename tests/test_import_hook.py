@@ -3,7 +3,9 @@
 import importlib
 import importlib.util
 import sys
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
+from threading import Thread
 
 import pytest
 
@@ -48,6 +50,26 @@ def test_a_module_that_is_imported_already_is_passed_at_once(source):
     module, seen = importlib.import_module(NAME), []
     when_imported(NAME, seen.append)
     assert seen == [module]
+
+
+@pytest.mark.parametrize("ending", ["value = 3", "raise KeyError"])
+def test_an_import_that_waits_for_the_caller_is_not_waited_for(source, monkeypatch, ending):
+    seen = []
+
+    def watch_from_another_thread():
+        for _ in range(2):
+            thread = Thread(target=when_imported, args=(NAME, lambda each: seen.append(each.value)))
+            thread.start()
+            thread.join(10)
+            assert not thread.is_alive()
+
+    monkeypatch.setattr(sys, "meanwhile", watch_from_another_thread, raising=False)
+    source.write_text(f"import sys; sys.meanwhile(); {ending}")
+    with suppress(KeyError):
+        importlib.import_module(NAME)
+    source.write_text("value = 3")
+    importlib.import_module(NAME)
+    assert seen == [3, 3]
 
 
 def test_an_import_that_fails_does_not_count(source):

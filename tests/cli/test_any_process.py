@@ -18,6 +18,7 @@ import cuda_monitor as cm
 from codegen import headers
 from codegen.options import Options
 from cuda_monitor.cli import spool
+from cuda_monitor.cli.agent.recorder import EARLY_CONTEXT
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.capturing import processes
 from cuda_monitor.cli.spool import plan
@@ -27,6 +28,7 @@ from tests.standin import CUPTI_12, V2, build
 
 SOURCE = build.HERE / "program.c"
 LEFT, RIGHT = {"left": 3}, {"right": 2}
+(LAUNCH, *_) = cm.cupti._calls.numbers(cm.cupti.ActivityKind.DRIVER, "cuLaunchKernel")
 
 
 @pytest.fixture(scope="module")
@@ -138,15 +140,14 @@ def test_a_python_is_recorded_once_and_by_its_agent_if_that_is_safe(run, tmp_pat
         ctypes.CDLL("libcupti.so.13").standin_call(int(sys.argv[1]), b"left", b"left", False)
     """
     write(tmp_path / "main.py", script)
-    (call, *_) = cm.cupti._calls.numbers(cm.cupti.ActivityKind.DRIVER, "cuLaunchKernel")
     source = f"""
-        RANK=0 $PYTHON main.py {call} gil
-        RANK=1 $PYTHON -S main.py {call} threaded
-        RANK=2 PYTHONPATH={Path(cm.__path__[0]).parent} $PYTHON main.py {call} threaded
-        RANK=3 $PYTHON main.py {call} threaded gil
+        RANK=0 $PYTHON main.py {LAUNCH} gil
+        RANK=1 $PYTHON -S main.py {LAUNCH} threaded
+        RANK=2 PYTHONPATH={Path(cm.__path__[0]).parent} $PYTHON main.py {LAUNCH} threaded
+        RANK=3 $PYTHON main.py {LAUNCH} threaded gil
         mkdir -p old/cuda_monitor; touch old/cuda_monitor/__init__.py old/nvtx.py
         (echo import nvtx; cat main.py) > old/main.py
-        RANK=4 $PYTHON old/main.py {call}
+        RANK=4 $PYTHON old/main.py {LAUNCH}
     """
     done, traces = run(source)
     assert [counts(trace) for trace in traces] == [{"left": 1}] * 5
@@ -159,6 +160,7 @@ FRAMEWORK = """
     cuda, _C, waiting = sys.modules[__name__], None, []
     _lazy_call = waiting.append
     def is_available(): ctypes.PyDLL("libcuda.so.1").cuInit(0)
+    def backward(): ctypes.CDLL("libcuda.so.1").cuInit(0)
     def init(): [function() for function in waiting]
 """
 COMPILER = """
@@ -171,10 +173,9 @@ COMPILER = """
 @pytest.fixture
 def with_torch(tmp_path):
     """Writes main.py beside a stand-in for PyTorch. `launch()` in it is an extension's launch."""
-    (call, *_) = cm.cupti._calls.numbers(cm.cupti.ActivityKind.DRIVER, "cuLaunchKernel")
     preamble = f"""
         import ctypes, os, sys, threading, time, torch
-        def launch(): ctypes.CDLL("libcupti.so.13").standin_call({call}, b"left", b"left", False)
+        def launch(): ctypes.CDLL("libcupti.so.13").standin_call({LAUNCH}, b"left", b"left", False)
     """
     (tmp_path / "torch").mkdir()
     write(tmp_path / "torch/__init__.py", FRAMEWORK)
@@ -188,16 +189,19 @@ def with_torch(tmp_path):
         "ctypes.CDLL('libcuda.so.1').cuInit(0)",
         "torch.is_available()",
         "threading.Timer(1, int).start(); torch.is_available()",
-        "threading.Thread(target=torch.is_available).start(); wait_for_agent()",
         "import torch._dynamo",
+        "on_a_thread(torch.is_available)",
+        "on_a_thread(torch.backward)",
+        "on_a_thread(__import__, 'torch._dynamo')",
+        "torch.is_available = torch.backward; on_a_thread(__import__, 'torch._dynamo')",
     ],
 )
 def test_an_extension_is_recorded_before_an_imported_framework_uses_cuda(run, with_torch, first):
     with_torch(f"""
-        def wait_for_agent():
-            while not any(each.name == "cuda-monitor-flush" for each in threading.enumerate()):
-                time.sleep(0.01)
-            torch.init()
+        from concurrent.futures import ThreadPoolExecutor
+
+        def on_a_thread(*call):
+            ThreadPoolExecutor().submit(*call).result()
 
         {first}
         launch()
@@ -207,25 +211,99 @@ def test_an_extension_is_recorded_before_an_imported_framework_uses_cuda(run, wi
     assert done.stderr.count("\n") == 1
 
 
-@pytest.mark.parametrize("asking", ["torch.is_available()", "import torch._dynamo"])
-def test_a_signal_during_such_a_start_reaches_the_program(run, with_torch, asking):
+@pytest.mark.parametrize("hook", ["trace", "profile"])
+def test_a_thread_that_waits_for_the_start_keeps_its_debugger_or_profiler(run, with_torch, hook):
+    with_torch(f"""
+        def ask():
+            sys.set{hook}(tool := lambda *_: None)
+            torch.is_available()
+            launch()
+            print([each is tool for each in (sys.gettrace(), sys.getprofile()) if each])
+
+        threading.Thread(target=ask).start()
+    """)
+    done, (trace,) = run("$PYTHON main.py")
+    assert (done.stdout, counts(trace)) == ("[True]\n", {"left": 1})
+
+
+def test_a_thread_that_outran_the_start_is_told_of(run, with_torch):
+    with_torch("""
+        def make_context(event, arguments):
+            if event == "import" and arguments[0] == "pyarrow":
+                os.environ.pop("STANDIN_NO_CONTEXT", None)
+
+        sys.addaudithook(make_context)
+        torch.is_available()
+        launch()
+    """)
+    _, (trace,) = run("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert trace.health.notes == (EARLY_CONTEXT,)
+
+
+@pytest.mark.parametrize(
+    ("asking", "interrupted"),
+    [
+        ("torch.is_available()", "pyarrow"),
+        ("import torch._dynamo", "pyarrow"),
+        ("ctypes.CDLL('libcuda.so.1').cuInit(0)", "numpy"),
+        ("ctypes.PyDLL('libcuda.so.1').cuInit(0)", "pyarrow"),
+        ("del sys.modules['threading']; ctypes.CDLL('libcuda.so.1').cuInit(0)", "threading"),
+    ],
+)
+def test_a_signal_during_such_a_start_reaches_the_program(run, with_torch, asking, interrupted):
     with_torch(f"""
         import signal
 
         def interrupt_the_start(event, arguments):
-            if event == "import" and arguments[0] == "pyarrow":
+            if event == "import" and arguments[0] in awaited:
+                awaited.clear()
                 os.kill(os.getpid(), signal.SIGUSR1)
 
-        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(42))
+        def time_out(*_):
+            raise TimeoutError("of the program")
+
+        awaited = [{interrupted!r}]
+        signal.signal(signal.SIGUSR1, time_out)
         sys.addaudithook(interrupt_the_start)
         try:
             {asking}
-            time.sleep(5)
-        finally:
-            launch()
+            for _ in range(500):
+                time.sleep(0.01)
+        except TimeoutError as error:
+            print(error, __import__("threading").main_thread().native_id == os.getpid())
+        launch()
     """)
-    done, (trace,) = run("$PYTHON main.py; echo $?")
-    assert (done.stdout, counts(trace)) == ("42\n", {"left": 1})
+    done, (trace,) = run("$PYTHON main.py")
+    assert (done.stdout, counts(trace)) == ("of the program True\n", {"left": 1})
+    assert trace.api_calls.origin_id.all()
+
+
+def test_an_isolated_python_that_is_importing_a_framework_gets_its_agent(run, with_torch):
+    with_torch("import torch._dynamo; launch()")
+    done, (trace,) = run("""$PYTHON -I -c 'import sys; sys.path.insert(0, "."); import main'""")
+    assert (counts(trace), trace.api_calls.origin_id.all()) == ({"left": 1}, True)
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_library_that_launches_as_it_is_loaded_is_recorded_or_told_of(run, with_torch, tmp_path):
+    source = f"""
+        int cuInit(int), standin_call(int, const char *, const char *, int);
+        __attribute__((constructor)) void load(void) {{
+            cuInit(0);
+            standin_call({LAUNCH}, "right", "right", 0);
+        }}
+    """
+    libraries = [build.folder() / build.DRIVER, build.folder() / build.CUPTI]
+    command = ["cc", "-shared", "-fPIC", write(tmp_path / "eager.c", source), *libraries]
+    subprocess.run([*command, "-o", tmp_path / "eager.so"], check=True)
+    with_torch("ctypes.CDLL('./eager.so'); launch()")
+    _, traces = run("""
+        RANK=0 $PYTHON -c 'import ctypes; ctypes.CDLL("./eager.so")' &
+        RANK=1 $PYTHON main.py
+        wait
+    """)
+    assert [counts(trace) for trace in traces] == [{"right": 1}, {"left": 1}]
+    assert [trace.health.notes for trace in traces] == [(), (EARLY_CONTEXT,)]
 
 
 def test_a_fork_waits_for_a_start_that_another_thread_caused(run, with_torch):

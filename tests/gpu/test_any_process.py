@@ -159,6 +159,9 @@ def test_an_armed_program_is_captured_again_and_again(tmp_path, program):
         assert (job.stdout.read(), job.wait()) == (b"", 3)
 
 
+ON_A_THREAD = "import concurrent.futures as futures; futures.ThreadPoolExecutor().submit"
+
+
 @pytest.mark.gpu(once=True)
 @pytest.mark.parametrize(
     "first",
@@ -167,8 +170,10 @@ def test_an_armed_program_is_captured_again_and_again(tmp_path, program):
         "torch.cuda.is_available()",
         "import threading; threading.Timer(3, int).start(); torch.nn.PReLU().weight.backward()",
         "import torch._inductor.compile_fx; torch.cuda.is_available()",
+        f"{ON_A_THREAD}(torch.cuda.is_available).result()",
+        f"{ON_A_THREAD}(torch.nn.PReLU().weight.backward).result()",
     ],
-    ids=["nothing", "asking", "backward", "compiler"],
+    ids=["nothing", "asking", "backward", "compiler", "asking aside", "backward aside"],
 )
 def test_ctypes_is_recorded_before_an_imported_torch_uses_cuda(run, first):
     source = DRIVER_PROGRAM.replace("sys.exit(3)", "sys.exit(int(torch.ones(3).cuda().sum()))")

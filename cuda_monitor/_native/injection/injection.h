@@ -68,8 +68,8 @@ RecordShape plan_shape(uint32_t kind, uint32_t size);
 
 uint64_t now(void);
 void nap(int64_t nanoseconds);
-void wait_for(sem_t *, int64_t nanoseconds);
-bool start_thread(void *(*task)(void *));
+bool wait_for(sem_t *, int64_t nanoseconds);
+bool start_thread(void *(*task)(void *), void *argument);
 void *reserve(size_t size);
 
 /* tracing.c */

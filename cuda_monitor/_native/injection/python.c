@@ -2,7 +2,7 @@
  *
  * The agent is started from within `cuInit`, while other threads' CUDA calls wait for that to end.
  * One of them may hold the GIL meanwhile, so this thread neither waits for the GIL nor gives it up,
- * unless it is Python's only one. */
+ * unless it is Python's only one. Failing that, it is started when this thread is back in Python. */
 #include <Python.h> /* For its declarations only. The process may have any Python, or none. */
 
 #include "injection.h"
@@ -12,13 +12,19 @@
 #define PYTHON(function, ...) ((__typeof__(&function))dlsym(RTLD_DEFAULT, #function))(__VA_ARGS__)
 #define TRIGGERS "_cuda_monitor_triggers"
 #define AGENT_PATIENCE_NS (10000 * MS)
+#define LOADER_PATIENCE_NS (2000 * MS)
 
 /* The values of `claim`, as in `_cuda_monitor_triggers/injection.py`. */
 enum { UNCLAIMED, BY_TRIGGER, BY_AGENT, BY_LIBRARY };
 
+/* What a thread of ours does for a thread that waits. */
+typedef struct {
+    const char *function; /* One of the triggers'. Without it, Python is only looked up. */
+    unsigned long caller; /* The thread that waits, as Python numbers it. */
+    sem_t is_done;
+} Errand;
+
 static atomic_int claim;
-static sem_t has_run, has_run_early;
-static unsigned long caller; /* The thread that is in `cuInit`, as Python numbers it. */
 
 /* The agent calls this. False if it is too late, as the library has the process. */
 EXPORTED int cuda_monitor_claim(int wanted) {
@@ -38,71 +44,119 @@ static bool is_only_python_thread(void) {
            !PYTHON(PyThreadState_Next, own);
 }
 
-/* An error means that the package cannot be imported. What Ctrl-C raised is the program's. */
-static void clear_error(void) {
-    PyObject *type = PYTHON(PyErr_Occurred), **ordinary = dlsym(RTLD_DEFAULT, "PyExc_Exception");
-    if (type && !PYTHON(PyErr_ExceptionMatches, *ordinary))
-        PYTHON(PyThreadState_SetAsyncExc, (unsigned long)pthread_self(), type);
-    PYTHON(PyErr_Clear);
-}
-
-static void call_triggers(const char *function) {
-    PyGILState_STATE state = PYTHON(PyGILState_Ensure);
-    /* `sitecustomize` has loaded the triggers, unless Python was started with `-I` or the like. */
-    PyObject *triggers = PYTHON(PyDict_GetItemString, PYTHON(PyImport_GetModuleDict), TRIGGERS);
-    if (!triggers)
-        triggers = PYTHON(PyImport_ImportModule, "cuda_monitor.cli.agent.bootstrap." TRIGGERS);
-    if (triggers) PYTHON(PyObject_CallMethod, triggers, function, "k", caller);
-    clear_error();
-    PYTHON(PyGILState_Release, state);
-}
-
-static void *start_agent(void *unused) {
-    call_triggers("start_within_driver");
-    sem_post(&has_run);
-    return NULL;
-}
-
-static void *start_agent_early(void *unused) {
-    call_triggers("start_after_driver");
-    return NULL;
-}
-
-static void *start_agent_early_and_tell(void *unused) {
-    start_agent_early(NULL);
-    sem_post(&has_run_early);
+static void *run_errand(void *argument) {
+    Errand *errand = argument;
+    if (has_recent_python() && errand->function) {
+        PyGILState_STATE state = PYTHON(PyGILState_Ensure);
+        /* `sitecustomize` has loaded the triggers, unless Python was given `-I` or the like. */
+        PyObject *triggers = PYTHON(PyDict_GetItemString, PYTHON(PyImport_GetModuleDict), TRIGGERS);
+        if (!triggers)
+            triggers = PYTHON(PyImport_ImportModule, "cuda_monitor.cli.agent.bootstrap." TRIGGERS);
+        if (triggers) PYTHON(PyObject_CallMethod, triggers, errand->function, "k", errand->caller);
+        PYTHON(PyErr_Clear); /* The package cannot be imported. */
+        PYTHON(PyGILState_Release, state);
+    }
+    sem_post(&errand->is_done);
     return NULL;
 }
 
 /* Call without the GIL. The caller runs no Python meanwhile, so its signal handlers run afterwards,
- * and what they raise reaches the program. */
+ * and what they raise reaches the program. False if the errand has not ended in time. */
+static bool send_errand(const char *function, int64_t patience) {
+    Errand *errand = malloc(sizeof *errand);
+    if (!errand) return false;
+    *errand = (Errand){function, pthread_self()};
+    sem_init(&errand->is_done, 0, 0);
+    bool has_started = start_thread(run_errand, errand);
+    if (has_started && !wait_for(&errand->is_done, patience)) return false; /* It is still used. */
+    free(errand);
+    return has_started;
+}
+
+/* In a library's constructor, the caller holds the lock that any import of an extension needs. */
+static bool can_others_load(void) { return send_errand(NULL, LOADER_PATIENCE_NS); }
+
+static int raise_again(void *error) {
+    PYTHON(PyErr_SetObject, PYTHON(PyObject_Type, error), error);
+    PYTHON(Py_DecRef, error);
+    return -1;
+}
+
+/* Before Python 3.13, the first thread to import `threading` is taken for the main one, so ours
+ * must not be it. What a signal handler raises meanwhile is raised again after `cuInit`. */
+static void import_threading(void) {
+    if (PYTHON(PyImport_ImportModule, "threading")) return;
+    PyObject *type, *error, *traceback;
+    PYTHON(PyErr_Fetch, &type, &error, &traceback);
+    PYTHON(PyErr_NormalizeException, &type, &error, &traceback);
+    /* If it fails a second time, the cause was no signal. */
+    if (PYTHON(PyImport_ImportModule, "threading")) PYTHON(Py_AddPendingCall, raise_again, error);
+    PYTHON(PyErr_Clear);
+}
+
+static void start_within_driver(void) {
+    if (is_only_python_thread()) {
+        PyGILState_STATE state = PYTHON(PyGILState_Ensure);
+        import_threading();
+        PyThreadState *own = PYTHON(PyEval_SaveThread);
+        send_errand("start_within_driver", AGENT_PATIENCE_NS);
+        PYTHON(PyEval_RestoreThread, own);
+        PYTHON(PyGILState_Release, state);
+    } else if (!PYTHON(PyGILState_Check)) {
+        send_errand("start_within_driver", AGENT_PATIENCE_NS);
+    }
+}
+
+/* Call without the GIL. */
 EXPORTED void cuda_monitor_start_early(void) {
-    caller = pthread_self();
-    if (start_thread(start_agent_early_and_tell)) wait_for(&has_run_early, AGENT_PATIENCE_NS);
+    if (claim == BY_TRIGGER) send_errand("start_after_driver", AGENT_PATIENCE_NS);
 }
 
 static int on_return_to_python(void *unused) {
-    if (claim == BY_TRIGGER) {
-        PyThreadState *state = PYTHON(PyEval_SaveThread);
-        cuda_monitor_start_early();
-        PYTHON(PyEval_RestoreThread, state);
-    }
+    PyThreadState *own = PYTHON(PyEval_SaveThread);
+    cuda_monitor_start_early();
+    PYTHON(PyEval_RestoreThread, own);
     return 0;
+}
+
+static int trace_once(PyObject *unused, PyFrameObject *frame, int event, PyObject *value) {
+    PYTHON(PyEval_SetTrace, NULL, NULL);
+    return on_return_to_python(NULL);
+}
+
+static int profile_once(PyObject *unused, PyFrameObject *frame, int event, PyObject *value) {
+    PYTHON(PyEval_SetProfile, NULL, NULL);
+    return on_return_to_python(NULL);
+}
+
+/* Whether `sys.gettrace` or `sys.getprofile` gives None. This runs no bytecode. */
+static bool is_hook_free(const char *getter) {
+    PyObject *function = PYTHON(PySys_GetObject, getter);
+    PyObject *hook = function ? PYTHON(PyObject_CallNoArgs, function) : NULL;
+    PYTHON(PyErr_Clear);
+    PYTHON(Py_DecRef, hook);
+    return hook == dlsym(RTLD_DEFAULT, "_Py_NoneStruct");
+}
+
+/* Has the calling thread wait for the start before its next line of Python, if it can. */
+static bool hook_return_to_python(void) {
+    if (syscall(SYS_gettid) == getpid()) /* Only the main thread makes pending calls. */
+        return !PYTHON(Py_AddPendingCall, on_return_to_python, NULL);
+    if (!PYTHON(PyGILState_Check)) return false;
+    PyGILState_STATE state = PYTHON(PyGILState_Ensure);
+    bool is_hooked = true;
+    if (is_hook_free("gettrace")) PYTHON(PyEval_SetTrace, trace_once, NULL);
+    else if (is_hook_free("getprofile")) PYTHON(PyEval_SetProfile, profile_once, NULL);
+    else is_hooked = false;
+    PYTHON(PyGILState_Release, state);
+    return is_hooked;
 }
 
 bool is_left_to_python(bool is_nvtx) {
     if ((claim == UNCLAIMED || (claim == BY_TRIGGER && !is_nvtx)) && has_recent_python()) {
-        caller = pthread_self();
-        sem_init(&has_run, 0, 0);
-        if (is_only_python_thread()) start_agent(NULL);
-        else if (!PYTHON(PyGILState_Check) && start_thread(start_agent))
-            wait_for(&has_run, AGENT_PATIENCE_NS);
-        /* Python makes a pending call before the next line, but only on its main thread. */
-        if (claim == BY_TRIGGER && !is_nvtx) {
-            sem_init(&has_run_early, 0, 0);
-            if (syscall(SYS_gettid) != getpid()) start_thread(start_agent_early);
-            else PYTHON(Py_AddPendingCall, on_return_to_python, NULL);
-        }
+        if (can_others_load()) start_within_driver();
+        if (claim == BY_TRIGGER && !is_nvtx && !hook_return_to_python())
+            send_errand("start_after_driver", 0);
     }
     atomic_compare_exchange_strong(&claim, &(int){UNCLAIMED}, BY_LIBRARY);
     return claim != BY_LIBRARY;

@@ -14,21 +14,24 @@ uint64_t now(void) {
 /* Sleeps for less than a second. */
 void nap(int64_t nanoseconds) { nanosleep(&(struct timespec){0, nanoseconds}, NULL); }
 
-void wait_for(sem_t *semaphore, int64_t nanoseconds) {
+/* False if the time ran out. */
+bool wait_for(sem_t *semaphore, int64_t nanoseconds) {
     struct timespec time;
     clock_gettime(CLOCK_REALTIME, &time);
     nanoseconds += time.tv_nsec;
     time = (struct timespec){time.tv_sec + nanoseconds / (1000 * MS), nanoseconds % (1000 * MS)};
-    while (sem_timedwait(semaphore, &time) && errno == EINTR) {}
+    while (sem_timedwait(semaphore, &time))
+        if (errno != EINTR) return false;
+    return true;
 }
 
 /* The thread takes no signal: those are the program's. */
-bool start_thread(void *(*task)(void *)) {
+bool start_thread(void *(*task)(void *), void *argument) {
     pthread_t thread;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, task, NULL);
+    int error = pthread_create(&thread, NULL, task, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!error) pthread_detach(thread);
     return !error;

@@ -159,7 +159,7 @@ bool start_recording(void) {
     sem_init(&wake, 0, 0);
     pthread_atfork(NULL, NULL, in_forked_child);
     if (plan.is_armed) {
-        is_over |= !start_thread(await_captures);
+        is_over |= !start_thread(await_captures, NULL);
         return true;
     }
     spool_process_facts();
@@ -170,7 +170,7 @@ bool start_recording(void) {
     }
     if (is_over) return true;
     begin_if_due();
-    if (start_thread(write_segments)) return true;
+    if (start_thread(write_segments, NULL)) return true;
     end_tracing();
     is_over = true;
     errno = EAGAIN;

@@ -31,6 +31,9 @@ _PORTS_TO_TRY = 64
 _CONTEXT_CHECK_PERIOD = 0.25
 _SIGNAL_TIMEOUT = 2.0
 """How long a process that a signal is ending waits for the GPU to finish its work."""
+EARLY_CONTEXT = (
+    "A CUDA context was made before recording began, so its first work may be missing. Add --eager."
+)
 
 _recorders: dict[int, _ProcessRecorder] = {}
 """By process id, because a forked child inherits its parent's recorder and must not use it."""
@@ -48,6 +51,12 @@ def start(settings: str, *, is_early: bool = False) -> None:
     else:
         recorder.is_triggered.set()
         recorder.start()
+
+
+def note_early_context() -> None:
+    """Have the trace say that the GPU may have been used before recording began."""
+    if recorder := _recorders.get(os.getpid()):
+        recorder.note(EARLY_CONTEXT)
 
 
 def finish() -> None:
@@ -113,6 +122,10 @@ class _ProcessRecorder:
                 cuda_monitor.listen()
             if delay > 0 or self._settings.duration:
                 _in_background(partial(self._keep_time, delay))
+
+    def note(self, text: str) -> None:
+        if self._saver is not None:
+            self._saver.note(text)
 
     def finish(self) -> None:
         with self._lock:

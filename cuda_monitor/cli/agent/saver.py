@@ -37,7 +37,8 @@ class BatchSaver:
         self._bounds = ProfilerRange() if bounded else None
         self._on_failure = on_failure
         self._folder = Path(folder)
-        self._health = Health(notes=(JOINED_LATE,) if late else ())
+        self._health = Health()
+        self._notes = deque([JOINED_LATE] if late else [])
         self._held: deque[Tables] = deque()
         self._writer: TraceWriter | None = None
         self._failed = False
@@ -47,6 +48,10 @@ class BatchSaver:
         """Whether any batch has shown that CUDA is in use."""
         return self._writer is not None
 
+    def note(self, text: str) -> None:
+        """Add a note to the health of the next batch that is saved."""
+        self._notes.append(text)
+
     def write(self, batch: Trace) -> None:
         """Take one batch. After a failure, which is reported once, batches are thrown away."""
         if self._failed:
@@ -55,6 +60,8 @@ class BatchSaver:
         if self._writer is None and not any(len(tables[name]) for name in _SIGNS_OF_USE):
             self._hold(tables)
             return
+        while self._notes:
+            tables = replace(tables, health=tables.health + Health(notes=(self._notes.popleft(),)))
         try:
             if self._writer is None:
                 self._writer = TraceWriter(self._new_path(tables.info))

@@ -62,14 +62,17 @@ def install() -> None:
 
 def start_within_driver(thread: int) -> None:
     """The injected library calls this while a thread is in `cuInit`, and records unless we do."""
-    frame = sys._current_frames().get(thread)
-    if _Process.has_trigger and libraries.being_imported(frame):
+    from threading import main_thread
+
+    frame = sys._current_frames().get(thread) if _Process.has_trigger else None
+    if module_name := libraries.being_imported(frame):
+        after_import(module_name, injection.start_early)
         return
-    is_triggered = _Process.has_trigger and libraries.is_inside_one(frame)
-    if _Process.settings and _can_record(is_within_driver=True) and not is_triggered:
-        injection.claim(injection.BY_AGENT)
-        _preload_libcupti()
-        _start_aside(_start)
+    is_triggered = libraries.is_inside_one(frame)
+    if is_triggered and thread == main_thread().ident:
+        return  # `start_after_driver` will be called before that thread's next line.
+    if _Process.settings:
+        _start_aside(lambda: _start_within_driver(is_early=is_triggered))
 
 
 def start_after_driver(thread: int) -> None:
@@ -78,15 +81,29 @@ def start_after_driver(thread: int) -> None:
     That library may only have asked for the devices, as `torch.cuda.is_available()` does. The
     driver will not call again, so an extension could now use the GPU unseen.
     """
-    if module_name := libraries.being_imported(sys._current_frames().get(thread)):
+    frame = sys._current_frames().get(thread)
+    if module_name := libraries.being_imported(frame):
         after_import(module_name, injection.start_early)
     elif not _Process.started:
-        _start_aside(_start_early)
+        is_triggered = libraries.is_inside_one(frame)
+        _start_aside(lambda: _start_after_driver(is_triggered=is_triggered))
 
 
-def _start_early() -> None:
-    if driver.has_devices():
-        _start(is_early=True)
+def _start_within_driver(*, is_early: bool) -> None:
+    if _can_record(is_within_driver=True):
+        injection.claim(injection.BY_AGENT)
+        _preload_libcupti()
+        _start(is_early=is_early)
+
+
+def _start_after_driver(*, is_triggered: bool) -> None:
+    if not driver.has_devices():
+        return
+    # A library with a trigger may have made a context, but it launches nothing before its trigger.
+    is_context_harmless = is_triggered and driver.has_context()
+    _start(is_early=True)
+    if _RECORDER in sys.modules and not is_context_harmless and driver.has_context():
+        sys.modules[_RECORDER].note_early_context()
 
 
 def _start_aside(start: Callable[[], object]) -> None:

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from types import FrameType, ModuleType
 
+    from cuda_monitor._import_hook import is_being_imported
+
     from .hooks import Action
+else:
+    from ._import_hook import is_being_imported
 
 # These enter CUDA from native code with no warning, so recording starts once they are imported.
 UNANNOUNCED = (
@@ -81,8 +85,9 @@ def is_inside_one(frame: FrameType | None) -> bool:
 
 def being_imported(frame: FrameType | None) -> str | None:
     """The outermost module of such a library whose import led to this frame."""
-    importing = [each for each in _frames_of_libraries(frame) if each.f_code.co_name == "<module>"]
-    return importing[-1].f_globals["__name__"] if importing else None
+    bodies = [each for each in _frames_of_libraries(frame) if each.f_code.co_name == "<module>"]
+    names = [each.f_globals["__name__"] for each in reversed(bodies)]
+    return next(filter(is_being_imported, names), None)
 
 
 def _frames_of_libraries(frame: FrameType | None) -> Iterator[FrameType]:
