@@ -1,13 +1,11 @@
 """Python handlers of subscriber callbacks."""
 
-import atexit
-
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cupti import Callback, CallbackDomain, CallbackSite, ResourceCallback, Subscriber
 from tests.standin import V2
-from tests.standin.isolation import isolated
+from tests.standin.isolation import isolated, run_script
 
 
 @isolated()
@@ -82,8 +80,14 @@ def test_a_handler_may_unsubscribe(gpu):
     assert gpu.subscribers == 0
 
 
-@isolated(V2)
-def test_handlers_end_before_the_interpreter_does(gpu):
-    Subscriber().add_handler("runtime_api", None, print)
-    atexit._run_exitfuncs()
-    assert gpu.subscribers == 0
+def test_handlers_end_before_the_interpreter_does():
+    done = run_script("""
+        import atexit
+
+        gpu = Gpu()
+        cm.cupti.Subscriber().add_handler("runtime_api", None, print)
+        print(gpu.subscribers)
+        atexit._run_exitfuncs()
+        print(gpu.subscribers)
+    """)
+    assert done.stdout.split() == ["1", "0"], done.stderr

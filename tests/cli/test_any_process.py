@@ -220,7 +220,8 @@ def test_a_thread_that_waits_for_the_start_keeps_its_debugger_or_profiler(run, w
             launch()
             print([each is tool for each in (sys.gettrace(), sys.getprofile()) if each])
 
-        threading.Thread(target=ask).start()
+        (thread := threading.Thread(target=ask)).start()
+        thread.join()
     """)
     done, (trace,) = run("$PYTHON main.py")
     assert (done.stdout, counts(trace)) == ("[True]\n", {"left": 1})

@@ -221,7 +221,7 @@ class _CallWaits:
             ends = self._work["end"][rows]
             is_latest = ends == np.maximum.accumulate(ends)
             count = np.searchsorted(rows, launched)
-            latest = np.append(-1, np.maximum.accumulate(np.where(is_latest, rows, -1)))[count]
+            latest = np.append([-1], np.maximum.accumulate(np.where(is_latest, rows, -1)))[count]
             is_last_sync = np.diff(count, append=-1) != 0
             is_wait = is_last_sync & (self._work["end"][latest] <= returned)
             awaited[syncs[is_wait]] = latest[is_wait]

@@ -202,7 +202,7 @@ class _JaxImporter:
         described = np.concatenate([of_calls, work[nodes]])
         names = (described["given_name"], described["tf_op"])
         origin_ids = process.add_origins(
-            frame_id=np.concatenate([call_frames, np.append(call_frames, 0)[launches[nodes]]]),
+            frame_id=np.concatenate([call_frames, np.append(call_frames, [0])[launches[nodes]]]),
             model_id=self._strings(text, described["hlo_module"]),
             module_id=self._strings(lambda *each: xla.module_path(_name_stack(*each)), *names),
             operator_id=self._strings(text, described["hlo_op"]),
