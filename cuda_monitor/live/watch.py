@@ -24,6 +24,8 @@ from cuda_monitor.live.metrics.endpoint import WatchStatus, publish
 from cuda_monitor.live.sampling import sampling
 from cuda_monitor.live.stats.statistics import Statistics
 from cuda_monitor.live.watchdog import Watchdog
+from cuda_monitor.tables import Tables
+from cuda_monitor.tables.memo import remembering
 from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:
@@ -268,17 +270,21 @@ class Watch:
     def _add_batch(self, batch: Trace) -> None:
         self._batch_thread = threading.get_ident()
         try:
-            with self._failures.catching("Updating the statistics"):
-                untraced_ns, self._untraced_ns = self._untraced_ns, self._monitor.untraced_ns()
-                held = self._monitor.held_work()
-                self._statistics.add(batch._tables, held, max(self._untraced_ns - untraced_ns, 0))
-            if self._keeps_ring:
-                with self._failures.catching("Updating the flight recorder"):
-                    self._recorder.add(batch._tables)
+            self._count_and_keep(batch._tables)
             if self._on_batch is not None:
                 _checks.finished("on_batch", self._on_batch(batch))
         finally:
             self._batch_thread = None
+
+    @remembering()
+    def _count_and_keep(self, batch: Tables) -> None:
+        with self._failures.catching("Updating the statistics"):
+            untraced_ns, self._untraced_ns = self._untraced_ns, self._monitor.untraced_ns()
+            held = self._monitor.held_work()
+            self._statistics.add(batch, held, max(self._untraced_ns - untraced_ns, 0))
+        if self._keeps_ring:
+            with self._failures.catching("Updating the flight recorder"):
+                self._recorder.add(batch)
 
     def _catch_up(self) -> None:
         """Have what has finished since the last batch delivered, unless called from `on_batch`."""

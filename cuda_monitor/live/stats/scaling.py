@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from cuda_monitor.analysis.columns import column
-from cuda_monitor.analysis.name_patterns import LAUNCHES
+from cuda_monitor.analysis.name_patterns import LAUNCHES, named
 from cuda_monitor.tables import Tables
+from cuda_monitor.tables.container import distinct
 from cuda_monitor.tables.health import SAMPLED
 
 
@@ -24,9 +23,9 @@ class SampleWeights:
 
     def next(self, batch: Tables) -> int:
         """How many times each of this batch's GPU rows counts."""
-        is_launch = np.array([LAUNCHES.search(text) is not None for text in batch.strings], bool)
-        self._unaccounted += int(is_launch[column(batch["api_calls"], "name_id", np.intp)].sum())
-        sampled = len(np.unique(column(batch["kernels"], "correlation_id")))
+        names = column(batch["api_calls"], "name_id")
+        self._unaccounted += int(named(batch.strings, names, LAUNCHES).sum())
+        sampled = len(distinct(column(batch["kernels"], "correlation_id")))
         self.has_estimates |= SAMPLED in batch.health.notes
         if sampled and self.has_estimates:
             self._weight = min(max(self._unaccounted // sampled, 1), self._heaviest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from cuda_monitor._native.origins import stacks, tree
@@ -191,6 +192,7 @@ def _level(caller: StackLevel | None, file: str, line: int, function: str) -> St
     return StackLevel(level_id, caller, file, line, function, is_user, outermost_file)
 
 
+@lru_cache(maxsize=4096)
 def _is_own_file(file: str) -> bool:
     """A framework that was built from source is not in a folder of installed packages."""
     folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORKS)
