@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 OTHER = "other"
 """The operation of a kernel that communicates, but whose name does not say how."""
@@ -45,6 +46,7 @@ _WORTH_PARSING = re.compile(
 _BEFORE_ARGUMENTS = re.compile(r"(?:void )?((?:\(anonymous namespace\)::|[^<(])*)")
 
 
+@lru_cache(maxsize=4096)
 def kernel_operation(name: str) -> str:
     """What a kernel of this name does, such as `"all_reduce"`, or `""` if it only computes."""
     if not _WORTH_PARSING.search(name[:1000].lower()):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,7 +48,7 @@ def without_step_numbers(path: str) -> str:
 
 def matching(strings: Strings, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
     """For each string, whether the pattern is found in it."""
-    return np.array([pattern.search(text) is not None for text in strings], bool)
+    return np.fromiter(map(_finder(pattern), strings), bool, len(strings))
 
 
 def rows_named(strings: Strings, rows: Rows, pattern: re.Pattern[str]) -> Rows:
@@ -63,3 +65,9 @@ def named(strings: Strings, ids: Column, pattern: re.Pattern[str]) -> NDArray[np
     used = np.flatnonzero(found)
     found[used] = [pattern.search(strings[index]) is not None for index in used.tolist()]
     return found[ids]
+
+
+@cache
+def _finder(pattern: re.Pattern[str]) -> Callable[[str], bool]:
+    """Every piece of a trace, and every batch, has much the same strings."""
+    return lru_cache(maxsize=4096)(lambda text: pattern.search(text) is not None)
