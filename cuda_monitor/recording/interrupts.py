@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 from cuda_monitor._support import held_warnings, warn
@@ -38,6 +39,11 @@ def holds_a_lock() -> bool:
 def gets_signals() -> bool:
     """Whether Python runs signal handlers on this thread."""
     return threading.get_ident() == threading.main_thread().ident
+
+
+def has_green_threads() -> bool:
+    """Whether a new thread would share this one, so that a native wait in it stops the program."""
+    return not isinstance(_thread.get_ident, BuiltinFunctionType)
 
 
 class Errand:

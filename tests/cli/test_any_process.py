@@ -157,9 +157,13 @@ def test_a_python_is_recorded_once_and_by_its_agent_if_that_is_safe(run, tmp_pat
 
 FRAMEWORK = """
     import ctypes, sys
-    cuda, _C, waiting = sys.modules[__name__], None, []
+    cuda = _C = sys.modules[__name__]
+    waiting = []
     _lazy_call = waiting.append
-    def is_available(): ctypes.PyDLL("libcuda.so.1").cuInit(0)
+    def _cuda_getDeviceCount(): ctypes.PyDLL("libcuda.so.1").cuInit(0)
+    def is_available(): _C._cuda_getDeviceCount()
+    def count_devices(): ctypes.PyDLL("libcuda.so.1").cuInit(0)
+    def no_grad(function): function()
     def backward(): ctypes.CDLL("libcuda.so.1").cuInit(0)
     def init(): [function() for function in waiting]
 """
@@ -175,7 +179,9 @@ def with_torch(tmp_path):
     """Writes main.py beside a stand-in for PyTorch. `launch()` in it is an extension's launch."""
     preamble = f"""
         import ctypes, os, sys, threading, time, torch
-        def launch(): ctypes.CDLL("libcupti.so.13").standin_call({LAUNCH}, b"left", b"left", False)
+        def launch():
+            os.environ.pop("STANDIN_NO_CONTEXT", None)
+            ctypes.CDLL("libcupti.so.13").standin_call({LAUNCH}, b"left", b"left", False)
     """
     (tmp_path / "torch").mkdir()
     write(tmp_path / "torch/__init__.py", FRAMEWORK)
@@ -191,6 +197,7 @@ def with_torch(tmp_path):
         "threading.Timer(1, int).start(); torch.is_available()",
         "import torch._dynamo",
         "on_a_thread(torch.is_available)",
+        "on_a_thread(torch.count_devices)",
         "on_a_thread(torch.backward)",
         "on_a_thread(__import__, 'torch._dynamo')",
         "torch.is_available = torch.backward; on_a_thread(__import__, 'torch._dynamo')",
@@ -206,9 +213,82 @@ def test_an_extension_is_recorded_before_an_imported_framework_uses_cuda(run, wi
         {first}
         launch()
     """)
-    done, (trace,) = run("$PYTHON main.py")
+    done, (trace,) = run("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
     assert (counts(trace), trace.api_calls.origin_id.all()) == ({"left": 1}, True)
-    assert done.stderr.count("\n") == 1
+    assert (done.stderr.count("\n"), trace.health.notes) == (1, ())
+
+
+@pytest.mark.parametrize("then", ["pass", "torch.init()"])
+def test_all_the_threads_that_ask_at_once_wait_for_the_start(run, with_torch, then):
+    with_torch(f"""
+        def work():
+            together.wait()
+            torch.is_available()
+            {then}
+            launch()
+
+        together = threading.Barrier(4)
+        threads = [threading.Thread(target=work) for _ in range(4)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+    """)
+    _, (trace,) = run("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace), trace.health.notes) == ({"left": 4}, ())
+
+
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    """A library that initialises CUDA and launches within one call, or with EAGER as it loads."""
+    source = f"""
+        #include <pthread.h>
+        #include <stdlib.h>
+        int cuInit(int), standin_call(int, const char *, const char *, int);
+        void *work(void *unused) {{
+            cuInit(0);
+            unsetenv("STANDIN_NO_CONTEXT");
+            standin_call({LAUNCH}, "right", "right", 0);
+            return NULL;
+        }}
+        void work_on_own_thread(void) {{
+            pthread_t thread;
+            pthread_create(&thread, NULL, work, NULL);
+            pthread_join(thread, NULL);
+        }}
+        __attribute__((constructor)) void load(void) {{ if (getenv("EAGER")) work(NULL); }}
+    """
+    path = tmp_path_factory.mktemp("extension") / "extension.so"
+    libraries = [build.folder() / build.DRIVER, build.folder() / build.CUPTI, "-pthread"]
+    command = ["cc", "-shared", "-fPIC", write(path.with_suffix(".c"), source), *libraries]
+    subprocess.run([*command, "-o", path], check=True)
+    return f'ctypes.PyDLL("{path}")'
+
+
+@pytest.mark.parametrize("caller", ["torch.no_grad", "__import__('atexit').register"])
+def test_an_extension_is_recorded_whoever_calls_its_caller(run, with_torch, extension, caller):
+    with_torch(f"{caller}(lambda: {extension}.work())")
+    _, (trace,) = run("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace), trace.health.notes) == ({"right": 1}, ())
+
+
+def test_a_process_whose_only_work_came_before_the_start_says_so(run, with_torch, extension):
+    with_torch(f"threading.Timer(1, int).start(); {extension}.work()")
+    done, traces = run("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert not traces
+    assert EARLY_CONTEXT in done.stderr
+
+
+def test_a_native_thread_is_recorded_while_its_caller_keeps_the_gil(run, extension):
+    _, (trace,) = run(f"$PYTHON -c 'import ctypes; {extension}.work_on_own_thread()'")
+    assert counts(trace) == {"right": 1}
+
+
+@pytest.mark.parametrize("first", ["torch.is_available()", "torch.backward(); torch.init()"])
+def test_a_program_with_green_threads_is_recorded_without_an_agent(run, with_torch, first):
+    pytest.importorskip("gevent")
+    with_torch(f"from gevent import monkey; monkey.patch_all(); {first}; launch()")
+    done, (trace,) = run("$PYTHON main.py")
+    assert counts(trace) == {"left": 1}
+    assert done.stderr.count("gets no Python lines") == 1
 
 
 @pytest.mark.parametrize("hook", ["trace", "profile"])
@@ -216,7 +296,7 @@ def test_a_thread_that_waits_for_the_start_keeps_its_debugger_or_profiler(run, w
     with_torch(f"""
         def ask():
             sys.set{hook}(tool := lambda *_: None)
-            torch.is_available()
+            torch.count_devices()
             launch()
             print([each is tool for each in (sys.gettrace(), sys.getprofile()) if each])
 
@@ -286,23 +366,10 @@ def test_an_isolated_python_that_is_importing_a_framework_gets_its_agent(run, wi
     assert done.stderr.count("\n") == 1
 
 
-def test_a_library_that_launches_as_it_is_loaded_is_recorded_or_told_of(run, with_torch, tmp_path):
-    source = f"""
-        int cuInit(int), standin_call(int, const char *, const char *, int);
-        __attribute__((constructor)) void load(void) {{
-            cuInit(0);
-            standin_call({LAUNCH}, "right", "right", 0);
-        }}
-    """
-    libraries = [build.folder() / build.DRIVER, build.folder() / build.CUPTI]
-    command = ["cc", "-shared", "-fPIC", write(tmp_path / "eager.c", source), *libraries]
-    subprocess.run([*command, "-o", tmp_path / "eager.so"], check=True)
-    with_torch("ctypes.CDLL('./eager.so'); launch()")
-    _, traces = run("""
-        RANK=0 $PYTHON -c 'import ctypes; ctypes.CDLL("./eager.so")' &
-        RANK=1 $PYTHON main.py
-        wait
-    """)
+def test_a_library_that_launches_as_it_loads_is_recorded_or_told_of(run, with_torch, extension):
+    with_torch(f"{extension}; launch()")
+    source = f"RANK=0 $PYTHON -c 'import ctypes; {extension}' & RANK=1 $PYTHON main.py; wait"
+    _, traces = run(source, EAGER="1", STANDIN_NO_CONTEXT="1")
     assert [counts(trace) for trace in traces] == [{"right": 1}, {"left": 1}]
     assert [trace.health.notes for trace in traces] == [(), (EARLY_CONTEXT,)]
 

@@ -183,6 +183,29 @@ def test_ctypes_is_recorded_before_an_imported_torch_uses_cuda(run, first):
     assert "before recording has begun" not in done.stderr
 
 
+@pytest.mark.gpu(once=True)
+@pytest.mark.parametrize(
+    "first",
+    [
+        "torch.cuda.init()",
+        "torch.ones(1).pin_memory()",
+        "torch.cuda.mem_get_info()",
+        "list(ThreadPoolExecutor(4).map(lambda _: torch.cuda.is_available(), range(4)))",
+    ],
+    ids=["init", "pinning", "memory", "asking at once"],
+)
+def test_a_context_that_torch_makes_is_not_taken_for_lost_work(run, first):
+    source = f"""
+import sys, threading, torch
+from concurrent.futures import ThreadPoolExecutor
+threading.Timer(3, int).start()
+{first}
+sys.exit(int(torch.ones(3, device="cuda").sum()))
+"""
+    _, (trace,) = run("--", sys.executable, "-c", source)
+    assert (trace.health.ok, len(trace.kernels)) == (True, 2), trace.health
+
+
 TORCH_PROGRAM = """
 import sys, torch
 

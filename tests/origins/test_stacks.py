@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import re
 import threading
 import traceback
+from importlib.util import find_spec
 
 import pytest
 
@@ -104,6 +106,25 @@ def test_greenlets_have_their_own_stacks(gpu):
             other.switch()
             expected.append(launch_here(gpu))
     assert recorded(monitor.trace) == expected
+
+
+def test_a_program_with_green_threads_gets_its_lines_and_is_told_what_is_missing():
+    if not (find_spec("gevent") and find_spec("torch")):
+        pytest.skip("needs gevent and PyTorch")
+    done = run_script("""
+        from gevent import monkey
+
+        monkey.patch_all()
+        import time, torch
+        from tests.origins.cpu_torch import Launching
+
+        gpu, model, x = Gpu(), torch.nn.Linear(4, 4), torch.ones(2, 4)
+        with cm.Monitor() as monitor, Launching(gpu):
+            time.sleep(0.01)
+            model(x)
+        print(monitor.trace.summary(by="line").name, monitor.trace.health)
+    """)
+    assert re.match(r"\['<string>:\d+'\] modules.* gevent", done.stdout), done.stderr
 
 
 @isolated(V2)

@@ -12,14 +12,14 @@
 #define PYTHON(function, ...) ((__typeof__(&function))dlsym(RTLD_DEFAULT, #function))(__VA_ARGS__)
 #define TRIGGERS "_cuda_monitor_triggers"
 #define AGENT_PATIENCE_NS (10000 * MS)
-#define LOADER_PATIENCE_NS (2000 * MS)
+#define PROBE_PATIENCE_NS (2000 * MS)
 
 /* The values of `claim`, as in `_cuda_monitor_triggers/injection.py`. */
 enum { UNCLAIMED, BY_TRIGGER, BY_AGENT, BY_LIBRARY };
 
 /* What a thread of ours does for a thread that waits. */
 typedef struct {
-    const char *function; /* One of the triggers'. Without it, Python is only looked up. */
+    const char *function; /* One of the triggers'. Without it, the GIL is only taken. */
     unsigned long caller; /* The thread that waits, as Python numbers it. */
     sem_t is_done;
 } Errand;
@@ -46,16 +46,17 @@ static bool is_only_python_thread(void) {
 
 static void *run_errand(void *argument) {
     Errand *errand = argument;
-    if (has_recent_python() && errand->function) {
-        PyGILState_STATE state = PYTHON(PyGILState_Ensure);
+    if (!has_recent_python()) return NULL; /* It has ended meanwhile. */
+    PyGILState_STATE state = PYTHON(PyGILState_Ensure);
+    if (errand->function) {
         /* `sitecustomize` has loaded the triggers, unless Python was given `-I` or the like. */
         PyObject *triggers = PYTHON(PyDict_GetItemString, PYTHON(PyImport_GetModuleDict), TRIGGERS);
         if (!triggers)
             triggers = PYTHON(PyImport_ImportModule, "cuda_monitor.cli.agent.bootstrap." TRIGGERS);
         if (triggers) PYTHON(PyObject_CallMethod, triggers, errand->function, "k", errand->caller);
         PYTHON(PyErr_Clear); /* The package cannot be imported. */
-        PYTHON(PyGILState_Release, state);
     }
+    PYTHON(PyGILState_Release, state);
     sem_post(&errand->is_done);
     return NULL;
 }
@@ -73,8 +74,11 @@ static bool send_errand(const char *function, int64_t patience) {
     return has_started;
 }
 
-/* In a library's constructor, the caller holds the lock that any import of an extension needs. */
-static bool can_others_load(void) { return send_errand(NULL, LOADER_PATIENCE_NS); }
+/* A thread that waits for the caller may hold the GIL. And in a library's constructor, the caller
+ * holds the loader's lock, which `dlsym` and the import of any extension need. */
+static void start_unless_blocked(void) {
+    if (send_errand(NULL, PROBE_PATIENCE_NS)) send_errand("start_within_driver", AGENT_PATIENCE_NS);
+}
 
 static int raise_again(void *error) {
     PYTHON(PyErr_SetObject, PYTHON(PyObject_Type, error), error);
@@ -99,22 +103,23 @@ static void start_within_driver(void) {
         PyGILState_STATE state = PYTHON(PyGILState_Ensure);
         import_threading();
         PyThreadState *own = PYTHON(PyEval_SaveThread);
-        send_errand("start_within_driver", AGENT_PATIENCE_NS);
+        start_unless_blocked();
         PYTHON(PyEval_RestoreThread, own);
         PYTHON(PyGILState_Release, state);
     } else if (!PYTHON(PyGILState_Check)) {
-        send_errand("start_within_driver", AGENT_PATIENCE_NS);
+        start_unless_blocked();
     }
 }
 
 /* Call without the GIL. */
 EXPORTED void cuda_monitor_start_early(void) {
-    if (claim == BY_TRIGGER) send_errand("start_after_driver", AGENT_PATIENCE_NS);
+    if (claim == BY_TRIGGER || claim == BY_AGENT)
+        send_errand("start_after_driver", AGENT_PATIENCE_NS);
 }
 
 static int on_return_to_python(void *unused) {
     PyThreadState *own = PYTHON(PyEval_SaveThread);
-    cuda_monitor_start_early();
+    if (claim == BY_TRIGGER) cuda_monitor_start_early();
     PYTHON(PyEval_RestoreThread, own);
     return 0;
 }
@@ -154,7 +159,7 @@ static bool hook_return_to_python(void) {
 
 bool is_left_to_python(bool is_nvtx) {
     if ((claim == UNCLAIMED || (claim == BY_TRIGGER && !is_nvtx)) && has_recent_python()) {
-        if (can_others_load()) start_within_driver();
+        start_within_driver();
         if (claim == BY_TRIGGER && !is_nvtx && !hook_return_to_python())
             send_errand("start_after_driver", 0);
     }

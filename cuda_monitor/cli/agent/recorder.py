@@ -40,23 +40,18 @@ _recorders: dict[int, _ProcessRecorder] = {}
 _exit = os._exit
 
 
-def start(settings: str, *, is_early: bool = False) -> None:
+def start(settings: str, *, is_early: bool = False, may_be_outrun: bool = False) -> None:
     """Begin recording this process, or wait until another thread has.
 
     `is_early` says that it has only asked for the devices so far, as a job's launcher may.
+    `may_be_outrun` says that nothing has kept its threads from using the GPU meanwhile.
     """
     recorder = _recorders.setdefault(os.getpid(), _ProcessRecorder(Settings.parse(settings)))
     if is_early:
-        recorder.start_early()
+        recorder.start_early(may_be_outrun=may_be_outrun)
     else:
         recorder.is_triggered.set()
         recorder.start()
-
-
-def note_early_context() -> None:
-    """Have the trace say that the GPU may have been used before recording began."""
-    if recorder := _recorders.get(os.getpid()):
-        recorder.note(EARLY_CONTEXT)
 
 
 def finish() -> None:
@@ -80,7 +75,7 @@ class _ProcessRecorder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock: Any = threading.RLock()
-        self._started = False
+        self._started = self._awaits_use = self._was_outrun = False
         self.is_triggered = threading.Event()
         self._over = threading.Event()
         self._monitor: Monitor | Watch | None = None
@@ -93,16 +88,19 @@ class _ProcessRecorder:
         self._speculative = bool(_recorders)
         self._held_back: tuple[str, Exception] | None = None
 
-    def start_early(self) -> None:
-        if self._settings.watch:  # A launcher must not take a worker's port, or write dumps.
-            with self._reporting("is not recorded"):
+    def start_early(self, *, may_be_outrun: bool) -> None:
+        if not self._settings.watch:
+            self.start(may_be_outrun=may_be_outrun)
+            return
+        # A launcher must not take a worker's port, or write dumps.
+        with self._lock, self._reporting("is not recorded"):
+            if not (self._started or self._awaits_use):
+                self._awaits_use = True
                 self._import_saver()
                 atexit.register(self._report_missed_work)
                 _in_background(self._start_when_in_use)
-        else:
-            self.start()
 
-    def start(self, *, late: bool = False) -> None:
+    def start(self, *, late: bool = False, may_be_outrun: bool = False) -> None:
         with self._lock, self._reporting("is not recorded"):
             if self._started:
                 return
@@ -118,14 +116,13 @@ class _ProcessRecorder:
             delay = self._settings.not_before - time.time()
             if delay <= 0:
                 self._begin(late=late)
+                if may_be_outrun and self._saver is not None and driver.has_context():
+                    self._was_outrun = True
+                    self._saver.note(EARLY_CONTEXT)
             else:
                 cuda_monitor.listen()
             if delay > 0 or self._settings.duration:
                 _in_background(partial(self._keep_time, delay))
-
-    def note(self, text: str) -> None:
-        if self._saver is not None:
-            self._saver.note(text)
 
     def finish(self) -> None:
         with self._lock:
@@ -142,6 +139,8 @@ class _ProcessRecorder:
                 if self._saver is not None:
                     with self._reporting("could not close its trace"):
                         self._saver.close()
+                    if self._was_outrun and not self._saver.has_written:
+                        self._report("saved no trace", Error(EARLY_CONTEXT))
                 self._dump_for_signals()
             finally:
                 termination.release()

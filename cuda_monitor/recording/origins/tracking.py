@@ -14,7 +14,7 @@ from typing import Any
 from cuda_monitor._import_hook import when_imported
 from cuda_monitor._native.origins import current, operators, stacks, tensors, tree
 from cuda_monitor.recording import compiled
-from cuda_monitor.recording.interrupts import Errand, new_lock
+from cuda_monitor.recording.interrupts import Errand, has_green_threads, new_lock
 from cuda_monitor.recording.origins import torch_layout
 from cuda_monitor.recording.origins.module_names import NamingThread
 
@@ -26,6 +26,10 @@ _EXPERIMENTS: dict[str, tuple[Callable[[Any], None], str]] = {
 }
 _EXPERIMENT_WAIT = 10.0
 _NO_STACKS = "there are no lines or modules, as this Python's frames could not be read"
+_GREEN = (
+    "modules, backward lines and other details from PyTorch are missing, as gevent or eventlet has"
+    " replaced this process's threads"
+)
 
 _lock = new_lock()
 _kinds: set[str] = set()
@@ -74,9 +78,12 @@ def _apply() -> None:
     if _kinds and not can_read_stacks():
         return
     needs_names = bool(_kinds) and _torch is not None
+    if needs_names and has_green_threads():
+        # Naming waits in native code, and the experiments need threads of their own.
+        _failures.update({**dict.fromkeys(_EXPERIMENTS, _GREEN), **_failures})
     for kind in sorted(_kinds - _failures.keys()) if needs_names else ():
         _failures[kind] = _experiment(kind)
-    if needs_names and _naming is None:
+    if needs_names and _naming is None and not has_green_threads():
         _naming = NamingThread()
     current.turn(bool(_kinds))
     operators.turn("operators" in _kinds)

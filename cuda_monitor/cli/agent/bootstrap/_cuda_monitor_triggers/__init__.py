@@ -35,6 +35,8 @@ class _Process:
     settings = os.environ.get(SETTINGS_VARIABLE)
     """Read at once, as the program may clear its environment."""
     started = False
+    """Whether the start has been tried."""
+    has_agent = False
     has_trigger = False
     eager = False
     """Whether CUDA could be entered at any moment, in a forked child too."""
@@ -55,20 +57,22 @@ def install() -> None:
         },
     )
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
-    atexit.register(_report_missed_work)
+    atexit.register(_at_exit)
     if os.environ.get(EAGER_VARIABLE):
         _start_eagerly()
 
 
 def start_within_driver(thread: int) -> None:
     """The injected library calls this while a thread is in `cuInit`, and records unless we do."""
+    if _has_green_threads() and not _can_record(is_within_driver=True):
+        return
     from threading import main_thread
 
     frame = sys._current_frames().get(thread) if _Process.has_trigger else None
     if module_name := libraries.being_imported(frame):
         after_import(module_name, injection.start_early)
         return
-    is_triggered = libraries.is_inside_one(frame)
+    is_triggered = libraries.is_one_calling(frame)
     if is_triggered and thread == main_thread().ident:
         return  # `start_after_driver` will be called before that thread's next line.
     if _Process.settings:
@@ -84,8 +88,8 @@ def start_after_driver(thread: int) -> None:
     frame = sys._current_frames().get(thread)
     if module_name := libraries.being_imported(frame):
         after_import(module_name, injection.start_early)
-    elif not _Process.started:
-        is_triggered = libraries.is_inside_one(frame)
+    elif not _has_green_threads():
+        is_triggered = libraries.is_one_calling(frame)
         _start_aside(lambda: _start_after_driver(is_triggered=is_triggered))
 
 
@@ -97,13 +101,9 @@ def _start_within_driver(*, is_early: bool) -> None:
 
 
 def _start_after_driver(*, is_triggered: bool) -> None:
-    if not driver.has_devices():
-        return
-    # A library with a trigger may have made a context, but it launches nothing before its trigger.
-    is_context_harmless = is_triggered and driver.has_context()
-    _start(is_early=True)
-    if _RECORDER in sys.modules and not is_context_harmless and driver.has_context():
-        sys.modules[_RECORDER].note_early_context()
+    if driver.has_devices():
+        # A library with a trigger may have made a context, but launches nothing before its trigger.
+        _start(is_early=True, may_be_outrun=not (is_triggered and driver.has_context()))
 
 
 def _start_aside(start: Callable[[], object]) -> None:
@@ -127,23 +127,36 @@ def _start_aside(start: Callable[[], object]) -> None:
 
 def _can_record(*, is_within_driver: bool = False) -> bool:
     """If the package is missing, unbuilt or too old, the process is left to the library."""
+    problem, is_green = "gevent or eventlet has replaced its threads", _has_green_threads()
     try:
-        __import__(_RECORDER, fromlist=["Settings"]).Settings.parse(_Process.settings)
+        if not is_green:
+            __import__(_RECORDER, fromlist=["Settings"]).Settings.parse(_Process.settings)
+            return True
     except Exception as error:
-        is_spooled = not injection.claim(injection.UNCLAIMED)
-        will_be_spooled = injection.PATH and (is_within_driver or not driver.is_initialised())
-        if not (is_spooled or will_be_spooled or _Process.started):
-            _say(f"is not recorded: {sys.executable} cannot load cuda_monitor ({error})")
-        _Process.started = True
-        return False
-    return True
+        problem = f"{sys.executable} cannot load cuda_monitor ({error})"
+    is_spooled = not injection.claim(injection.UNCLAIMED)
+    will_be_spooled = injection.PATH and (is_within_driver or not driver.is_initialised())
+    if not (is_spooled or will_be_spooled or _Process.started):
+        _say(f"is not recorded: {problem}")
+    elif is_green and not _Process.started:
+        _say(f"gets no Python lines or scopes: {problem}")
+    _Process.started = True
+    return False
 
 
-def _start(*, is_early: bool = False) -> None:
+def _has_green_threads() -> bool:
+    """The agent's threads wait in native code, which would stop the program if they were green."""
+    get_ident = sys.modules["_thread"].get_ident
+    return not isinstance(get_ident, type(len)) and not _Process.has_agent
+
+
+def _start(*, is_early: bool = False, may_be_outrun: bool = False) -> None:
     if not _Process.cut_off and _can_record() and injection.claim(injection.BY_AGENT):
-        _Process.started = True
+        _Process.started = _Process.has_agent = True
         # Later callers call `start` too, which makes them wait until recording has begun.
-        sys.modules[_RECORDER].start(_Process.settings, is_early=is_early)
+        sys.modules[_RECORDER].start(
+            _Process.settings, is_early=is_early, may_be_outrun=may_be_outrun
+        )
 
 
 def _start_eagerly() -> None:
@@ -197,10 +210,13 @@ def _before_fork() -> None:
 
 def _in_forked_child() -> None:
     _Process.cut_off |= _Process.initialised_at_fork
-    _Process.started = False
+    _Process.started = _Process.has_agent = False
 
 
-def _report_missed_work() -> None:
+def _at_exit() -> None:
+    # An agent that was started by an exit handler came too late to add its own.
+    if finish := getattr(sys.modules.get(_RECORDER), "finish", None):
+        finish()
     if _Process.started or _Process.cut_off or not driver.has_context():
         return
     if injection.claim(injection.UNCLAIMED):

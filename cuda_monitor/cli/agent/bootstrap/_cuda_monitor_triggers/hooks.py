@@ -1,4 +1,4 @@
-"""Running code before a call, without showing in any traceback."""
+"""Running code around a call, without showing in any traceback."""
 
 from __future__ import annotations
 
@@ -19,6 +19,20 @@ def before_call(module: ModuleType, names: Iterable[str], action: Action) -> Act
 
     The result puts them back sooner.
     """
+    return _at_first_call(module, names, action, preceded)
+
+
+def after_call(module: ModuleType, names: Iterable[str], action: Action) -> Action:
+    """Like `before_call`, but as the function returns."""
+    return _at_first_call(module, names, action, _followed)
+
+
+def _at_first_call(
+    module: ModuleType,
+    names: Iterable[str],
+    action: Action,
+    wrap: Callable[[Callable[..., object], Action], object],
+) -> Action:
     originals = {name: getattr(module, name) for name in names if hasattr(module, name)}
     armed = True
 
@@ -32,7 +46,7 @@ def before_call(module: ModuleType, names: Iterable[str], action: Action) -> Act
             action()
             disarm()
 
-    vars(module).update({name: preceded(function, trip) for name, function in originals.items()})
+    vars(module).update({name: wrap(function, trip) for name, function in originals.items()})
     return disarm
 
 
@@ -48,5 +62,21 @@ def preceded(function: Callable[..., object], action: Action) -> Callable[..., o
         except BaseException as error:
             hide_frame(error)
             raise
+
+    return call
+
+
+def _followed(function: Callable[..., object], action: Action) -> Callable[..., object]:
+    from functools import wraps
+
+    @wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        action()
+        return result
 
     return call

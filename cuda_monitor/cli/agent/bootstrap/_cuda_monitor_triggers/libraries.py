@@ -6,11 +6,10 @@ their import, or with the GIL held beside other threads, and then no agent can s
 
 from __future__ import annotations
 
-from . import hooks
+from . import hooks, injection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from types import FrameType, ModuleType
 
     from cuda_monitor._import_hook import is_being_imported
@@ -46,6 +45,10 @@ UNANNOUNCED = (
 def _watch_torch(torch: ModuleType, start: Action) -> None:
     # What is queued here runs when torch initialises CUDA, in this process or after a fork.
     torch.cuda._lazy_call(start)
+    if injection.PATH and hasattr(torch._C, "_cuda_getDeviceCount"):
+        # The driver tells only of the first thread that asks. The others must wait too.
+        asking = ["_cuda_getDeviceCount"]
+        torch.cuda._lazy_call(hooks.after_call(torch._C, asking, injection.start_early))
     if hasattr(torch._C, "_nvtx"):
         disarm = hooks.before_call(torch._C._nvtx, ["markA", "rangePushA", "rangeStartA"], start)
         # Once CUDA has started, put the functions back, so that torch.compile sees the originals.
@@ -78,21 +81,32 @@ def _watch_cupy(cupy: ModuleType, start: Action) -> None:
 WATCHERS = {"cupy": _watch_cupy, "torch": _watch_torch}
 
 
-def is_inside_one(frame: FrameType | None) -> bool:
-    """Whether this frame, or one that led to it, is of a library that has a trigger."""
-    return any(_frames_of_libraries(frame))
+def is_one_calling(frame: FrameType | None) -> bool:
+    """Whether this frame is of a library that has a trigger, and calls that library's own code."""
+    module = _module_name(frame) if frame else ""
+    is_extension_call = module.startswith("torch._ops")
+    return module == hooks.__name__ or (_has_trigger(module) and not is_extension_call)
 
 
 def being_imported(frame: FrameType | None) -> str | None:
     """The outermost module of such a library whose import led to this frame."""
-    bodies = [each for each in _frames_of_libraries(frame) if each.f_code.co_name == "<module>"]
-    names = [each.f_globals["__name__"] for each in reversed(bodies)]
-    return next(filter(is_being_imported, names), None)
-
-
-def _frames_of_libraries(frame: FrameType | None) -> Iterator[FrameType]:
-    packages = {name.partition(".")[0] for name in (*UNANNOUNCED, *WATCHERS)}
+    outermost = None
     while frame:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in packages:
-            yield frame
+        module = _module_name(frame)
+        if (
+            frame.f_code.co_name == "<module>"
+            and _has_trigger(module)
+            and is_being_imported(module)
+        ):
+            outermost = module
         frame = frame.f_back
+    return outermost
+
+
+def _module_name(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _has_trigger(module: str) -> bool:
+    packages = {name.partition(".")[0] for name in (*UNANNOUNCED, *WATCHERS)}
+    return module.partition(".")[0] in packages
