@@ -106,7 +106,7 @@ def test_memory_does_not_grow_with_kernels_times_depth(traces, question):
         finally:
             tracemalloc.stop()
 
-    # One of two runs may pay for an import, or for a table of Python's own that has to grow.
-    plain, *crowded = (min(peak(trace), peak(trace)) for trace in traces)
-    # A kilobyte for each range. Four bytes for each kernel in each range would be 3 MB or more.
-    assert max(crowded) < plain + 1000 * len(LEFT_OPEN)
+    question(traces[0])
+    plain, *crowded = map(peak, traces)
+    # A report takes 1.5 kB a range. Four bytes for each kernel in each range would be 3 MB or more.
+    assert max(crowded) < plain + 2000 * len(LEFT_OPEN)

@@ -75,8 +75,11 @@ def start_within_driver(thread: int) -> None:
     is_triggered = libraries.is_one_calling(frame)
     if is_triggered and thread == main_thread().ident:
         return  # `start_after_driver` will be called before that thread's next line.
-    if _Process.settings:
-        _start_aside(lambda: _start_within_driver(is_early=is_triggered))
+    try:
+        if _Process.settings:
+            _start_aside(lambda: _start_within_driver(is_early=is_triggered))
+    except RuntimeError:  # Python 3.12 starts no thread while it exits.
+        _Process.started = injection.claim(injection.UNCLAIMED)
 
 
 def start_after_driver(thread: int) -> None:
