@@ -291,6 +291,21 @@ def test_a_program_with_green_threads_is_recorded_without_an_agent(run, with_tor
     assert done.stderr.count("gets no Python lines") == 1
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "option"),
+    [
+        ("torch.is_available()", "torch.init()", "--dump-dir=dumps"),
+        ("torch.is_available()", "time.sleep(3)", "--delay=2"),
+        ("import cuda_monitor as cm", "torch.backward(); cm.Monitor().start().stop()", "-q"),
+    ],
+)
+def test_green_threads_never_hang_or_break_a_program(run, with_torch, before, after, option):
+    pytest.importorskip("gevent")
+    with_torch(f"{before}; from gevent import monkey; monkey.patch_all(); {after}; print('done')")
+    done, _ = run("$PYTHON main.py", option, STANDIN_NO_CONTEXT="1")
+    assert done.stdout == "done\n"
+
+
 @pytest.mark.parametrize("hook", ["trace", "profile"])
 def test_a_thread_that_waits_for_the_start_keeps_its_debugger_or_profiler(run, with_torch, hook):
     with_torch(f"""
@@ -525,6 +540,14 @@ def test_an_armed_program_that_ends_during_a_capture_leaves_it_whole(cli, progra
         code, _, err = cli("capture", pid, "--duration", 1000, "-qo", "job")
     trace = cm.load("job")
     assert (code, counts(trace), trace.info.finished) == (0, LEFT, True), err
+
+
+def test_workers_that_start_during_a_capture_join_it(cli, program):
+    steps = f"{program} init on left; {program} init on right; exit 3"
+    with armed(shutil.which("sh"), "-c", steps) as pid:
+        code, _, err = cli("capture", pid, "--duration", 1000, "-qo", "job")
+    found = sorted(map(cm.load, find_traces(Path("job"))), key=lambda trace: trace.info.start)
+    assert (code, list(map(counts, found))) == (0, [LEFT, RIGHT]), err
 
 
 def test_an_armed_program_declines_a_cupti_that_cannot_stop(cli, program):

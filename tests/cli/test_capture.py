@@ -23,6 +23,7 @@ from cuda_monitor.tables import Tables, concat
 from tests.cli import support
 from tests.cli.capture_jobs import running
 from tests.standin import CLASSIC, V2, build
+from tests.standin.isolation import run_script
 from tests.synthetic import MS
 
 ARM = "cm.arm()"
@@ -94,6 +95,20 @@ def test_a_duration_is_kept_to(cli, job):
     assert trace.info.end - trace.info.start >= 600 * MS
     ids = trace.api_calls["correlation_id"]
     assert len(set(np.diff(ids).tolist())) == 1  # No launch is lost or repeated between batches.
+
+
+def test_files_that_have_taken_the_numbers_of_closed_descriptors_stay_open(tmp_path):
+    source = """
+        import os
+
+        Gpu(), cm.arm()
+        os.closerange(3, 1024)
+        logs = [open(f"log{number}", "w") for number in range(8)]
+        for log in logs:
+            log.write("kept")
+    """
+    assert run_script(source, cwd=tmp_path).stderr == ""
+    assert [log.read_text() for log in tmp_path.glob("log*")] == ["kept"] * 8
 
 
 def test_a_whole_job_under_run(cli, tmp_path):

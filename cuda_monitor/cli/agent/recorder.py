@@ -20,6 +20,7 @@ from cuda_monitor.cli.agent import roster, termination
 from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.terminal import describe, say
+from cuda_monitor.recording.interrupts import has_green_threads
 from cuda_monitor.recording.monitor import Monitor
 from cuda_monitor.recording.recording import EXIT_TIMEOUT
 
@@ -197,6 +198,8 @@ class _ProcessRecorder:
     def _begin(self, *, late: bool) -> None:
         if self._over.is_set():
             return
+        if has_green_threads():
+            raise Error("gevent or eventlet replaced its threads first. Patch before using CUDA.")
         settings = self._settings
         options: dict[str, Any] = dict(settings.watch)
         if settings.folder is not None:

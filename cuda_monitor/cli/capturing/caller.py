@@ -32,7 +32,12 @@ class CommonStart:
 
     def arrive(self, pid: int, time_ns: int) -> None:
         """Note a process's first time. One that will not record gives 0."""
-        self._times.setdefault(pid, time_ns)
+        if pid in self._pids:
+            self._times.setdefault(pid, time_ns)
+
+    def awaits(self, pid: int) -> bool:
+        """Whether a process is one of those that were there as the capture began."""
+        return pid in self._pids
 
     @property
     def time_ns(self) -> int | None:
@@ -58,8 +63,7 @@ class Caller:
 
     def __init__(self, pid: int, address: Path, request: CaptureRequest) -> None:
         self.pid = pid
-        self.has_work = False
-        self.has_failed = False
+        self.has_work = self.has_failed = self.has_fetched = False
         self._request = request
         self._source = (SpoolSource if address.is_dir() else SocketSource)(address, self._say)
         self._saver = BatchSaver(str(request.folder), late=False, on_failure=self._fail)
@@ -72,6 +76,7 @@ class Caller:
             with closing(source), closing(self._saver):
                 fetches = source.connect() and not request.anew
                 if fetches and isinstance(source, SocketSource):
+                    self.has_fetched = True
                     self._save(self._latest(_in_mid_run(source.fetch())))
                     self._say("sent its flight recorder. To record from now on, add --anew.")
                 elif not self._is_ending:
@@ -79,7 +84,9 @@ class Caller:
                     for batch in self._until_steps(batches, steps) if steps else batches:
                         self._save(batch)
         except (EOFError, Error, OSError) as error:
-            self._fail(error)
+            is_gone = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+            if request.start.awaits(self.pid) or not is_gone:
+                self._fail(error)
         finally:
             request.start.arrive(self.pid, 0)
 

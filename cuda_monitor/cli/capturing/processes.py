@@ -17,7 +17,7 @@ _ARMED = re.compile(rb'CUDA_MONITOR_RUN=[^\0]*"armed": true')
 
 def armed_in(pid: int) -> dict[int, Path]:
     """The address of this process and of each descendant, of those that are armed."""
-    if state(pid) in ("", "Z", "X"):
+    if not is_alive(pid):
         raise UnavailableError(
             f"There is no process {pid}: it has ended, or the number is from another container."
             " Give the one that `ps` shows here."
@@ -40,7 +40,8 @@ def armed_in(pid: int) -> dict[int, Path]:
     if _any_started_armed(family):
         raise UnavailableError(
             f"Process {pid} was started with --armed, but neither it nor a child has begun to use"
-            " CUDA. Try again once one has."
+            " CUDA. Try again once one has. A program without Python is armed only while `run`"
+            " lasts, so keep it in the foreground."
         )
     raise UnavailableError(
         f"Process {pid} is not armed, and neither are its children. Start it with"
@@ -56,6 +57,11 @@ def foreign(user: int) -> str:
             " privileges that this one lacks. Start it without those, or capture it with them."
         )
     return f"belongs to another user. Capture it as that user: sudo -u '#{user}' cuda-monitor ..."
+
+
+def is_alive(pid: int) -> bool:
+    """Whether there is such a process, and it has not ended."""
+    return state(pid) not in ("", "Z", "X")
 
 
 def state(pid: int) -> str:

@@ -7,9 +7,10 @@ import math
 import shlex
 import sys
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cuda_monitor._errors import UnavailableError
@@ -22,6 +23,7 @@ from cuda_monitor.cli.terminal import progress, say
 
 USUAL_SECONDS = 5.0
 _POLL_SECONDS = 0.02
+_SEARCH_SECONDS = 0.25
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +46,8 @@ def execute(args: argparse.Namespace) -> int:
     request = CaptureRequest(
         chosen_kinds(args), args.duration, args.steps, args.anew, folder, CommonStart(addresses)
     )
-    callers = [Caller(pid, address, request) for pid, address in addresses.items()]
     with progress("Capturing. Ctrl-C ends it early."):
-        _run_together(callers, request)
+        callers = _run_together(args.pids, addresses, request)
     code = EXIT_ERROR if any(caller.has_failed for caller in callers) else 0
     if not any(folder.glob("*/*/part-*.parquet")):
         if code:
@@ -79,28 +80,67 @@ def _addresses(pids: Sequence[int]) -> dict[int, Path]:
     return found
 
 
-def _run_together(callers: Sequence[Caller], request: CaptureRequest) -> None:
+def _run_together(
+    pids: Sequence[int], addresses: Mapping[int, Path], request: CaptureRequest
+) -> list[Caller]:
     """End them all when the time is up, or when those that have GPU work have their steps."""
     seconds = request.seconds or (math.inf if request.steps else USUAL_SECONDS)
-    deadline = math.inf
-    with ThreadPoolExecutor(len(callers)) as pool, ExitStack() as cleanup:
-        for caller in callers:  # After any error, the pool would wait for them for ever.
+    deadline, next_search = math.inf, time.monotonic() + _SEARCH_SECONDS
+    runs: dict[Future[None], Caller] = {}
+    with ThreadPoolExecutor(sys.maxsize) as pool, ExitStack() as cleanup:
+
+        def call(caller: Caller) -> None:
+            # After any error, the pool would wait for it for ever.
             cleanup.callback(caller.end, waiting=False)
-        runs = {}
+            runs[pool.submit(caller.run)] = caller
+
         try:
-            runs = {pool.submit(caller.run): caller for caller in callers}
-            while running := wait(runs, _POLL_SECONDS).not_done:
-                busy = {run for run, caller in runs.items() if caller.has_work}
+            for pid, address in addresses.items():
+                call(Caller(pid, address, request))
+            while True:
+                time.sleep(_POLL_SECONDS)
+                now, running = time.monotonic(), [c for run, c in runs.items() if not run.done()]
                 if request.start.time_ns is not None:
-                    deadline = min(deadline, time.monotonic() + seconds)
-                if time.monotonic() >= deadline or (request.steps and busy and not busy & running):
+                    deadline = min(deadline, now + seconds)
+                if now >= deadline or _is_over(pids, list(runs.values()), running, request):
                     break
+                if now >= next_search and not request.steps:
+                    for caller in _newcomers(pids, runs.values(), request):
+                        call(caller)
+                    next_search = time.monotonic() + _SEARCH_SECONDS
         except KeyboardInterrupt:
             say("ending the capture early. Press Ctrl-C again to do without its last records.")
-        for caller in callers:
+        for caller in runs.values():
             caller.end()
         for run in runs:
             run.result()
+    return list(runs.values())
+
+
+def _is_over(
+    pids: Sequence[int], callers: list[Caller], running: list[Caller], request: CaptureRequest
+) -> bool:
+    """A launcher whose workers have all ended may yet start others."""
+    if request.steps:
+        had_work = any(caller.has_work for caller in callers)
+        return not running or (had_work and not any(caller.has_work for caller in running))
+    is_settled = any(each.has_fetched for each in callers) or all(c.has_failed for c in callers)
+    launchers = set(pids) - {caller.pid for caller in callers}
+    return not running and (is_settled or not any(map(processes.is_alive, launchers)))
+
+
+def _newcomers(
+    pids: Sequence[int], callers: Iterable[Caller], request: CaptureRequest
+) -> list[Caller]:
+    """The processes that have been armed since. Any of them may have ended again by now."""
+    known = {caller.pid for caller in callers}
+    found: dict[int, Caller] = {}
+    for root in pids:
+        with suppress(UnavailableError, OSError):
+            for pid, address in processes.armed_in(root).items():
+                if pid not in known and pid not in found:
+                    found[pid] = Caller(pid, address, replace(request, anew=True))
+    return list(found.values())
 
 
 def _report(folder: Path, form: str) -> None:

@@ -20,7 +20,7 @@ from cuda_monitor._support import held_warnings, warn
 from cuda_monitor.live.capture import channel
 from cuda_monitor.live.capture.channel import CaptureChannel
 from cuda_monitor.live.hooks import calling_at_exit
-from cuda_monitor.recording.interrupts import new_lock
+from cuda_monitor.recording.interrupts import has_green_threads, new_lock
 from cuda_monitor.recording.monitor import Monitor
 from cuda_monitor.recording.recording import EXIT_TIMEOUT
 from cuda_monitor.tables import Tables
@@ -39,7 +39,8 @@ class _CaptureServer:
 
     def __init__(self) -> None:
         self.offers: list[FlightRecords | None] = []
-        self._listener, self._descriptor = channel.open_listener()
+        self._listener, address = channel.open_listener()
+        self._files = {each: os.fstat(each) for each in (self._listener.fileno(), address)}
         self._callers: dict[socket.socket, threading.Thread] = {}
         self._turn = threading.Lock()
         self._is_closed = False
@@ -53,9 +54,10 @@ class _CaptureServer:
         if self._is_closed:
             return
         self._is_closed = True
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._thread.join(1)
+        if self._is_still_ours(self._listener.fileno()):
+            with suppress(OSError):
+                self._listener.shutdown(socket.SHUT_RDWR)
+            self._thread.join(1)
         deadline = time.monotonic() + EXIT_TIMEOUT + 1
         for connection, thread in self._callers.copy().items():
             with suppress(OSError):
@@ -68,14 +70,22 @@ class _CaptureServer:
         """In a forked child, this leaves the parent's connections as they are."""
         self._is_closed = True
         with suppress(OSError):
-            self._listener.close()
+            self._listener.detach()
             for connection in self._callers.copy():
                 connection.close()
-            descriptor, self._descriptor = self._descriptor, -1
+        for descriptor in filter(self._is_still_ours, self._files):
             os.close(descriptor)
+        self._files = {}
+
+    def _is_still_ours(self, descriptor: int) -> bool:
+        """A program that becomes a daemon closes all descriptors, and reuses their numbers."""
+        try:
+            return os.path.samestat(os.fstat(descriptor), self._files[descriptor])
+        except (KeyError, OSError):
+            return False
 
     def _accept(self) -> None:
-        while not self._is_closed:
+        while not self._is_closed and self._is_still_ours(self._listener.fileno()):
             try:
                 connection, _ = self._listener.accept()
                 thread = threading.Thread(
@@ -84,6 +94,8 @@ class _CaptureServer:
                 self._callers[connection] = thread
                 try:
                     thread.start()
+                    if has_green_threads():  # It would not run during the next `accept`.
+                        thread.join()
                 except RuntimeError:
                     del self._callers[connection]
                     connection.close()

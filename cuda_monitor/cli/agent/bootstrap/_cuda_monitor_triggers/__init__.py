@@ -137,8 +137,11 @@ def _can_record(*, is_within_driver: bool = False) -> bool:
             return True
     except Exception as error:
         problem = f"{sys.executable} cannot load cuda_monitor ({error})"
-    is_spooled = not injection.claim(injection.UNCLAIMED)
-    will_be_spooled = injection.PATH and (is_within_driver or not driver.is_initialised())
+    # The library would keep CUPTI from the monitors of a program that uses the package itself.
+    needs_cupti = is_green and "cuda_monitor" in sys.modules
+    is_spooled = not injection.claim(injection.BY_AGENT if needs_cupti else injection.UNCLAIMED)
+    can_be_spooled = injection.PATH and not needs_cupti
+    will_be_spooled = can_be_spooled and (is_within_driver or not driver.is_initialised())
     if not (is_spooled or will_be_spooled or _Process.started):
         _say(f"is not recorded: {problem}")
     elif is_green and not _Process.started:
