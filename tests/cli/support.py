@@ -4,15 +4,18 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cuda_monitor import formats
+from tests.standin import build
 from tests.synthetic import MS, US, Builder
 
 COMMAND = [sys.executable, "-m", "cuda_monitor"]
+PROGRAM_SOURCE = build.HERE / "program.c"
 HOSTILE_NAMES = [
     "</script><script>window.hacked = 1</script>",
     '"><img src=x onerror="window.hacked = 1">',
@@ -98,3 +101,7 @@ def save_job(folder, builders):
     for rank, builder in enumerate(builders):
         formats.save(builder.tables(), folder / f"rank{rank}")
     return folder
+
+
+def counts(trace):
+    return dict(Counter(trace.names(trace.kernels)))
