@@ -161,7 +161,10 @@ def test_an_extension_is_recorded_whoever_calls_its_caller(
 
 
 def test_a_process_whose_only_work_came_before_the_start_says_so(run_shell, with_torch, extension):
-    with_torch(f"threading.Timer(1, int).start(); {extension}.work()")
+    with_torch(f"""
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        {extension}.work()
+    """)
     done, traces = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
     assert not traces
     assert EARLY_CONTEXT in done.stderr
