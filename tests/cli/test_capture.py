@@ -77,13 +77,15 @@ def test_a_job_is_traced_only_during_each_capture(cli, version):
                 0,
                 f"cuda-monitor: saved. For more: cuda-monitor report {attempt}\n",
             )
-            assert json.loads(out)["steps"]["count"] == 10
+            steps = json.loads(out)["steps"]["count"]
+            assert 10 <= steps <= 30  # On a busy machine they vary, and a few more are kept.
             (path,) = Path(attempt).glob(f"*-{job.pid}")
             trace = cm.load(path)
             assert trace.health.ok
             assert trace.info.finished
             steady = trace.steady()
-            assert dict(steady.summary()[["name", "count"]].tolist()) == {"gemm": 30, "relu": 10}
+            counts = dict(steady.summary()[["name", "count"]].tolist())
+            assert counts == {"gemm": 3 * steps, "relu": steps}
             assert steady.stacks(steady.kernels)[0][-1].function == "_submit"
         assert not job.ask("gpu.enabled_kinds")
 

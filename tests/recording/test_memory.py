@@ -112,6 +112,7 @@ def test_scopes_are_bounded_too(gpu):
 @isolated()
 def test_a_late_write_to_a_returned_buffer_harms_nothing(gpu):
     with cm.Monitor("gpu") as monitor:
+        monitor.drain()  # The first one imports, which could outlast a returned buffer's rest.
         gpu.launch("first")
         monitor.drain()
         gpu.hang("second")
