@@ -6,6 +6,7 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,7 +14,7 @@ import cuda_monitor as cm
 from cuda_monitor.cli import spool
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.capturing import processes
-from cuda_monitor.cli.spool import plan
+from cuda_monitor.cli.spool import plan, segments
 from cuda_monitor.formats import find_traces
 from tests.cli.support import COMMAND, PROGRAM_SOURCE, counts, execute, write
 from tests.standin import CUPTI_12, V2, build
@@ -135,6 +136,19 @@ def test_a_spool_that_is_full_drops_records_and_counts_them(convert, monkeypatch
     _, trace = convert("init left saved threads")
     assert 0 < trace.health.dropped == 2 * 9003 - len(trace.kernels) - len(trace.api_calls)
     assert "fell behind" in str(trace.health)
+
+
+def test_dropped_records_are_counted_even_in_a_spool_with_no_room(convert, monkeypatch, tmp_path):
+    # Segments that are never deleted fill the spool, as they do when `run` falls behind.
+    monkeypatch.setattr(Path, "unlink", lambda path, missing_ok=False: None)
+    with mock.patch.object(segments, "chunks", wraps=segments.chunks) as reading:
+        convert("init left saved")
+    chunks = [chunk for call in reading.call_args_list for chunk in segments.chunks(*call.args)]
+    monkeypatch.setattr(plan, "MOST_SPOOLED_BYTES", sum(len(data) for _, data in chunks) + 200)
+    for name in ("job", "spools"):
+        shutil.rmtree(tmp_path / name)
+    _, trace = convert("init left saved" + " threads pause" * 8)
+    assert (trace.health.dropped, trace.info.finished) == (8 * 2 * 9000, True)
 
 
 def test_tracing_ends_after_the_duration(convert):

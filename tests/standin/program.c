@@ -59,6 +59,7 @@ int main(int count, char **words) {
         STEP("right") right();
         STEP("loop") while (access("done", F_OK)) left(), right(), usleep(2000);
         STEP("threads") threads();
+        STEP("pause") usleep(300000);
         STEP("hang") standin_call(CALL(cuLaunchKernel), "hang", "hang", true);
         STEP("unload")
         standin_notify(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING);

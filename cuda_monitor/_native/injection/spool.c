@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
-enum { MOST_UNREAD_SEGMENTS = 4096, MOST_NOTES = 16, NOTE_BYTES = 512 };
+enum { MOST_UNREAD_SEGMENTS = 4096, SEGMENTS_FOR_ENDINGS = 16, MOST_NOTES = 16, NOTE_BYTES = 512 };
 
 atomic_size_t dropped_records;
 static char folder[PATH_MAX - 32];
@@ -17,6 +17,7 @@ static char folder[PATH_MAX - 32];
 static struct {
     int file;
     bool has_failed;
+    bool is_bare_ending; /* It has no records, and tells what was lost, so it may pass the limits. */
     size_t bytes, records;
 } draft = {.file = -1};
 
@@ -78,7 +79,8 @@ static bool has_room(size_t size) {
     char path[PATH_MAX];
     while (oldest_unread < next_number && access(segment_path(oldest_unread, path), F_OK))
         unread_bytes -= segment_bytes[oldest_unread++ % MOST_UNREAD_SEGMENTS];
-    return next_number - oldest_unread < MOST_UNREAD_SEGMENTS &&
+    if (draft.is_bare_ending) return next_number - oldest_unread < MOST_UNREAD_SEGMENTS;
+    return next_number - oldest_unread < MOST_UNREAD_SEGMENTS - SEGMENTS_FOR_ENDINGS &&
            unread_bytes + draft.bytes + size <= (size_t)plan.most_spooled_bytes;
 }
 
@@ -122,6 +124,7 @@ void note(const char *format, ...) {
 bool spool_commit(bool is_ending) {
     static bool was_ending;
     char from[PATH_MAX], to[PATH_MAX];
+    draft.is_bare_ending = is_ending && draft.file < 0;
     size_t dropped = atomic_exchange(&dropped_records, 0), notes_now = note_count;
     for (size_t i = spooled_notes; i < notes_now; i++) spool_print("note", "%s", notes[i]);
     if (dropped) spool_print("dropped", "%zu", dropped);

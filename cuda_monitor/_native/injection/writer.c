@@ -63,7 +63,7 @@ static void write_segment(bool is_ending) {
         has_devices |= adds_devices;
         spooled_stacks = stacks;
     } else if (is_ending) {
-        spool_commit(true); /* There may still be room for the count of what was lost. */
+        spool_commit(true); /* The count of what was lost needs hardly any room. */
     }
 }
 
