@@ -78,12 +78,9 @@ def _apply() -> None:
     if _kinds and not can_read_stacks():
         return
     needs_names = bool(_kinds) and _torch is not None
-    if needs_names and has_green_threads():
-        # Naming waits in native code, and the experiments need threads of their own.
-        _failures.update({**dict.fromkeys(_EXPERIMENTS, _GREEN), **_failures})
     for kind in sorted(_kinds - _failures.keys()) if needs_names else ():
         _failures[kind] = _experiment(kind)
-    if needs_names and _naming is None and not has_green_threads():
+    if needs_names and _naming is None and not has_green_threads():  # Naming waits in native code.
         _naming = NamingThread()
     current.turn(bool(_kinds))
     operators.turn("operators" in _kinds)
@@ -94,6 +91,8 @@ def _apply() -> None:
 
 
 def _experiment(kind: str) -> str | None:
+    if has_green_threads():  # An experiment needs a real thread of its own.
+        return _GREEN
     experiment, consequence = _EXPERIMENTS[kind]
     try:
         Errand(lambda: experiment(_torch)).wait(_EXPERIMENT_WAIT)

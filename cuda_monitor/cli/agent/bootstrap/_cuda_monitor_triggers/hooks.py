@@ -52,31 +52,27 @@ def _at_first_call(
 
 def preceded(function: Callable[..., object], action: Action) -> Callable[..., object]:
     """A function that does `action` first."""
-    from functools import wraps
-
-    @wraps(function)
-    def call(*args: object, **kwargs: object) -> object:
-        action()
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-
-    return call
+    return _between(action, function, lambda: None)
 
 
 def _followed(function: Callable[..., object], action: Action) -> Callable[..., object]:
+    return _between(lambda: None, function, action)
+
+
+def _between(
+    before: Action, function: Callable[..., object], after: Action
+) -> Callable[..., object]:
     from functools import wraps
 
     @wraps(function)
     def call(*args: object, **kwargs: object) -> object:
+        before()
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
             hide_frame(error)
             raise
-        action()
+        after()
         return result
 
     return call
