@@ -131,6 +131,9 @@ def extension(tmp_path_factory):
     source = f"""
         #include <pthread.h>
         #include <stdlib.h>
+        #include <unistd.h>
+        static pthread_t worker;
+        static int launches_left = 3000;
         int cuInit(int), standin_call(int, const char *, const char *, int);
         void *work(void *unused) {{
             cuInit(0);
@@ -143,6 +146,20 @@ def extension(tmp_path_factory):
             pthread_create(&thread, NULL, work, NULL);
             pthread_join(thread, NULL);
         }}
+        static void *work_on(void *unused) {{
+            for (;; usleep(1000)) {{
+                standin_call({LAUNCH}, "busy", "busy", 0);
+                if (!--launches_left) return NULL;
+            }}
+        }}
+        void leave_a_thread_working(void) {{
+            work(NULL);
+            pthread_create(&worker, NULL, work_on, NULL);
+            usleep(20000);
+        }}
+        void join(void) {{ pthread_join(worker, NULL); }}
+        static void *leave(void *unused) {{ exit(3); }}
+        void exit_on_own_thread(void) {{ pthread_create(&worker, NULL, leave, NULL); }}
         __attribute__((constructor)) void load(void) {{ if (getenv("EAGER")) work(NULL); }}
     """
     path = tmp_path_factory.mktemp("extension") / "extension.so"
@@ -161,12 +178,69 @@ def test_an_extension_is_recorded_whoever_calls_its_caller(
     assert (counts(trace), trace.health.notes) == ({"right": 1}, ())
 
 
-def test_a_process_whose_only_work_came_before_the_start_says_so(run_shell, with_torch, extension):
-    with_torch(f"""
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-        {extension}.work()
-    """)
+BESIDE_A_THREAD = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+
+
+def by_start(traces):
+    return sorted(traces, key=lambda trace: trace.kernels.start.min())
+
+
+@pytest.mark.parametrize("has_framework", [True, False])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "{beside}; {extension}.work()",
+        "(thread := threading.Thread(target=lambda: {extension}.work())).start(); thread.join()",
+        "{extension}.work_on_own_thread()",
+        "os.environ['EAGER'] = '1'; {extension}",
+    ],
+    ids=["with the GIL", "aside", "on a native thread", "as it loads"],
+)
+def test_the_library_records_until_the_agent_can_start(
+    run_shell, with_torch, extension, tmp_path, first, has_framework
+):
+    with_torch(f"{first.format(beside=BESIDE_A_THREAD, extension=extension)}; launch()")
+    if not has_framework:
+        write(tmp_path / "main.py", (tmp_path / "main.py").read_text().replace(", torch", ""))
     done, traces = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    early, late = by_start(traces)
+    assert (counts(early), counts(late)) == ({"right": 1}, {"left": 1})
+    assert late.api_calls.origin_id.all()
+    assert [(each.health.notes, each.info.finished) for each in traces] == [((), True)] * 2
+    assert done.stderr.count("\n") == 1
+
+
+def test_the_library_keeps_a_process_whose_threads_go_on_launching(
+    run_shell, with_torch, extension
+):
+    with_torch(f"""
+        {BESIDE_A_THREAD}
+        {extension}.leave_a_thread_working()
+        torch.init()
+        launch()
+        {extension}.join()
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace), trace.health.ok) == ({"right": 1, "busy": 3000, "left": 1}, True)
+    assert done.stderr.count("gets no Python lines") == 1
+
+
+def test_an_agent_that_took_over_saves_at_a_signal(run_shell, with_torch, extension):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work(); launch(); os.kill(os.getpid(), 15)")
+    done, traces = run_shell("$PYTHON main.py; echo $?", STANDIN_NO_CONTEXT="1")
+    assert [counts(trace) for trace in by_start(traces)] == [{"right": 1}, {"left": 1}]
+    assert done.stdout == "143\n"
+
+
+def test_the_library_stands_in_for_no_call_of_a_framework(run_shell, with_torch):
+    with_torch(f"{BESIDE_A_THREAD}; torch.count_devices(); launch()")
+    _, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace), trace.info.records) == ({"left": 1}, "v2")
+
+
+def test_a_process_whose_only_work_came_before_the_start_says_so(run_shell, with_torch, extension):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work()")
+    done, traces = run_shell("$PYTHON main.py", "--preset=graph", STANDIN_NO_CONTEXT="1")
     assert not traces
     assert EARLY_CONTEXT in done.stderr
 
@@ -187,6 +261,32 @@ def test_an_exit_from_c_keeps_the_latest_records_and_its_status(
     """)
     done, (trace,) = run_shell("$PYTHON main.py; echo $?")
     assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 1}, True)
+
+
+@pytest.mark.parametrize("before", ["pass", "time.sleep(2.5)"])
+@pytest.mark.parametrize(
+    "leaving",
+    [
+        "threading.Thread(target=ctypes.CDLL(None).exit, args=[3]).start()",
+        "threading.Thread(target=ctypes.PyDLL(None).exit, args=[3]).start()",
+        "{extension}.exit_on_own_thread()",
+    ],
+    ids=["without the GIL", "with the GIL", "native"],
+)
+def test_an_exit_on_another_thread_keeps_the_latest_records_and_holds_the_program(
+    run_shell, with_torch, extension, before, leaving
+):
+    with_torch(f"""
+        torch.is_available()
+        launch()
+        {before}
+        launch()
+        {leaving.format(extension=extension)}
+        sys.modules["cuda_monitor.cli.agent.recorder"]._recorders[os.getpid()]._over.wait()
+        print("ran on", flush=True)
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 2}, True)
 
 
 def test_an_exit_from_c_keeps_its_status_beside_a_subinterpreter(run_shell, with_torch):
@@ -331,16 +431,6 @@ def test_an_isolated_python_that_is_importing_a_framework_gets_its_agent(run_she
     )
     assert (counts(trace), trace.api_calls.origin_id.all()) == ({"left": 1}, True)
     assert done.stderr.count("\n") == 1
-
-
-def test_a_library_that_launches_as_it_loads_is_recorded_or_told_of(
-    run_shell, with_torch, extension
-):
-    with_torch(f"{extension}; launch()")
-    source = f"RANK=0 $PYTHON -c 'import ctypes; {extension}' & RANK=1 $PYTHON main.py; wait"
-    _, traces = run_shell(source, EAGER="1", STANDIN_NO_CONTEXT="1")
-    assert [counts(trace) for trace in traces] == [{"right": 1}, {"left": 1}]
-    assert [trace.health.notes for trace in traces] == [(), (EARLY_CONTEXT,)]
 
 
 def test_a_fork_waits_for_a_start_that_another_thread_caused(run_shell, with_torch):

@@ -60,6 +60,12 @@ static void threads() {
     for (auto &thread : all) thread.join();
 }
 
+static std::thread lingering;
+
+static void linger() {
+    for (int i = 0; i < 30; i++) work(), usleep(100000);
+}
+
 static void graph() {
     cudaGraph_t graph;
     cudaGraphExec_t replay;
@@ -90,6 +96,9 @@ int main(int count, char **words) {
         if (step == "reset") cudaDeviceReset(), x = nullptr;
         if (step == "sync" && cudaDeviceSynchronize()) return 1;
         if (step == "_exit") _exit(3);
+        if (step == "exit_aside") std::thread([] { exit(3); }).join();
+        if (step == "linger") lingering = std::thread(linger), usleep(100000);
+        if (step == "await") lingering.join();
         if (step == "term") raise(SIGTERM);
         if (step == "exec") execl(words[0], words[0], "work", nullptr);
         if (step == "fork") fork() ? (void)wait(nullptr) : exit(0);

@@ -57,13 +57,30 @@ def run(tmp_path):
     return run
 
 
-@pytest.fixture
-def program(tmp_path):
+def compiled(path, *options):
     """nvcc links the runtime statically."""
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    subprocess.run(["nvcc", "-arch=native", "-g", SOURCE, "-o", tmp_path / "program"], check=True)
-    return tmp_path / "program"
+    subprocess.run(["nvcc", "-arch=native", "-g", *options, SOURCE, "-o", path], check=True)
+    return path
+
+
+@pytest.fixture
+def program(tmp_path):
+    return compiled(tmp_path / "program")
+
+
+@pytest.fixture
+def extension(tmp_path):
+    """Python that defines `call`, which takes the program's steps without giving up the GIL."""
+    path = compiled(tmp_path / "extension.so", "-shared", "-Xcompiler=-fPIC")
+    return f"""
+import ctypes, threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+def call(*steps):
+    words = (ctypes.c_char_p * (len(steps) + 1))(b"", *map(str.encode, steps))
+    ctypes.PyDLL("{path}").main(len(words), words)
+"""
 
 
 def assert_work(trace, times=1):
@@ -126,7 +143,7 @@ def test_a_killed_program_keeps_all_but_its_last_second(run, program):
 @pytest.mark.gpu(cupti12=True)
 @pytest.mark.parametrize(
     ("flags", "modes", "has_agent"),
-    [("-IS", "", False), ("-s", "", True), ("-s", "threaded", True), ("-s", "threaded gil", False)],
+    [("-IS", "", False), ("-s", "", True), ("-s", "threaded", True), ("-s", "threaded gil", True)],
 )
 def test_a_ctypes_program_is_recorded_once(run, flags, modes, has_agent):
     _, (trace,) = run("--", sys.executable, flags, "-c", DRIVER_PROGRAM, *modes.split())
@@ -134,6 +151,53 @@ def test_a_ctypes_program_is_recorded_once(run, flags, modes, has_agent):
     assert counts(trace) == {"first": 7, "other": 7}
     assert (trace.kernels.end - trace.kernels.start).min() > 0.9e6
     assert trace.api_calls.origin_id.any() == has_agent
+
+
+@pytest.mark.gpu(cupti12=True)
+def test_an_extension_that_keeps_the_gil_loses_nothing(run, extension):
+    def handed_over(*steps):
+        source = f"{extension}call(*{steps}); call('work', 'work'); exit(3)"
+        _, traces = run("--", sys.executable, "-c", source)
+        early, late = sorted(traces, key=lambda trace: trace.kernels.start.min())
+        assert_work(early)
+        assert_work(late, 2)
+        assert (early.api_calls.origin_id.any(), late.api_calls.origin_id.all()) == (False, True)
+
+    def kept():
+        source = f"{extension}call('sync', 'work', 'linger'); call('await', 'work'); exit(3)"
+        done, (trace,) = run("--", sys.executable, "-c", source)
+        assert_work(trace, 32)
+        assert "gets no Python lines" in done.stderr
+
+    def left_from_a_thread():
+        start = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+        calls = "call('work'); threading.Event().wait(2); call('work', 'exit_aside')"
+        _, (trace,) = run("--", sys.executable, "-c", f"{start}{extension}{calls}")
+        assert_work(trace, 2)
+        assert trace.api_calls.origin_id.all()
+
+    check_all(
+        lambda: handed_over("sync", "work"),
+        # A clock that is set again after some seconds loses records: see `CLOCK_SET_AGAIN`.
+        lambda: handed_over("sync", "work", *["sleep"] * 6),
+        kept,
+        left_from_a_thread,
+    )
+
+
+@pytest.mark.gpu(once=True)
+def test_torch_gets_its_lines_after_an_extension_came_first(run, extension):
+    source = f"""import torch{extension}
+call("sync", "work")
+with torch.cuda.nvtx.range("step"):
+    total = torch.ones(3, device="cuda").sum()
+exit(int(total))
+"""
+    _, traces = run("--", sys.executable, "-c", source)
+    early, late = sorted(traces, key=lambda trace: trace.kernels.start.min())
+    assert_work(early)
+    assert (late.health.ok, by_scope(late)) == (True, {"step": 2}), late.health
+    assert late.api_calls.origin_id.all()
 
 
 @pytest.mark.gpu(timeout=180)

@@ -31,6 +31,11 @@ static atomic_int launches_inside;
 static _Atomic uint64_t paused_until; /* A pause ends by itself, should its owner be stuck. */
 atomic_bool launches_have_overlapped;
 
+static pid_t thread_id(void) {
+    if (!this_thread.id) this_thread.id = syscall(SYS_gettid);
+    return this_thread.id;
+}
+
 void pause_launches(int64_t patience_ns) {
     uint64_t deadline = now() + patience_ns;
     paused_until = deadline + 500 * MS;
@@ -84,13 +89,12 @@ static void log_call(bool is_runtime, uint32_t cbid, const CUpti_CallbackData *c
         return;
     }
     if (!tracing_began || !*call->correlationData) return;
-    if (!this_thread.id) this_thread.id = syscall(SYS_gettid);
     append(&(LoggedCall){
         .kind = is_runtime ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER,
         .cbid = cbid,
         .start = *call->correlationData,
         .end = now(),
-        .thread = this_thread.id,
+        .thread = thread_id(),
         .correlation = call->correlationId,
         .stack = this_thread.stack,
         .result = call->functionReturnValue ? *(const uint32_t *)call->functionReturnValue : 0,
@@ -134,6 +138,7 @@ static void on_callback(void *unused, CUpti_CallbackDomain domain, CUpti_Callbac
         if (id && tracing_began) append(&(LoggedCall){.kind = plan.nvtx_start_kind, .start = *id});
     } else {
         bool is_runtime = domain == CUPTI_CB_DOMAIN_RUNTIME_API;
+        if (is_standing_in) note_calling_thread(thread_id());
         if (!is_runtime) on_driver_call(cbid, details);
         if (roles[is_runtime][cbid] & LOGGED) log_call(is_runtime, cbid, details);
     }
@@ -146,14 +151,15 @@ static void read_role(const char *key, bool is_runtime, uint8_t role) {
 
 void hear_calls(void) { hear(LOGGED | (has_barrier ? GPU_WORK : 0)); }
 
-/* No callback is ever turned off again, and the subscription is kept. Both can crash a thread. */
+/* Turning a callback off can crash a thread, so none is, until `unsubscribe`. */
 bool subscribe(void) {
     read_role("runtime_call", true, LOGGED);
     read_role("driver_call", false, LOGGED);
     read_role("gpu_work", false, GPU_WORK);
     read_role("kernel_launch", false, KERNEL_LAUNCH);
     read_role("instantiation", false, INSTANTIATION);
-    has_barrier = quirks.flush_race || plan.not_before || plan.waits_for_profiler || plan.is_armed;
+    has_barrier = quirks.flush_race || plan.not_before || plan.waits_for_profiler || plan.is_armed ||
+                  is_standing_in;
     if (CUPTI(cuptiSubscribe, &subscriber, on_callback, NULL)) return false;
     hear(INSTANTIATION);
     if (!plan.is_armed) hear_calls();
@@ -163,6 +169,16 @@ bool subscribe(void) {
         CUPTI(cuptiEnableCallback, true, subscriber, CUPTI_CB_DOMAIN_RESOURCE,
               CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING);
     return true;
+}
+
+/* Call only while no thread is expected to use CUDA. One that does gets a moment to leave. */
+void unsubscribe(void) {
+    const CUpti_CallbackDomain domains[] = {CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CB_DOMAIN_NVTX,
+                                            CUPTI_CB_DOMAIN_RUNTIME_API, CUPTI_CB_DOMAIN_DRIVER_API};
+    for (size_t i = 0; i < COUNT(domains); i++)
+        CUPTI(cuptiEnableDomain, false, subscriber, domains[i]);
+    nap(TICK_NS / 5);
+    CUPTI(cuptiUnsubscribe, subscriber);
 }
 
 /* In the words of `_native/decode/plan.pxd`. */

@@ -5,8 +5,7 @@
 #include <stdarg.h>
 #include <sys/mman.h>
 
-#define GPU_PATIENCE_NS (2000 * MS)
-
+static const int signals[] = {SIGHUP, SIGINT, SIGTERM};
 static atomic_int fatal_signal;
 
 static void end_by(int number) {
@@ -126,7 +125,6 @@ static int redirect_imports(struct dl_phdr_info *module, size_t size, void *unus
 }
 
 void guard_endings(void) {
-    static const int signals[] = {SIGHUP, SIGINT, SIGTERM};
     atexit(at_exit);
     for (size_t i = 0; i < COUNT(signals); i++) {
         struct sigaction action;
@@ -135,4 +133,13 @@ void guard_endings(void) {
         sigaction(signals[i], &action, NULL);
     }
     dl_iterate_phdr(redirect_imports, NULL);
+}
+
+/* The agent puts off only those signals that have their default action. */
+void release_signals(void) {
+    for (size_t i = 0; i < COUNT(signals); i++) {
+        struct sigaction action;
+        if (!sigaction(signals[i], NULL, &action) && action.sa_handler == on_signal)
+            signal(signals[i], SIG_DFL);
+    }
 }

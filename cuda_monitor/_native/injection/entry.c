@@ -14,34 +14,41 @@ static void complain(const char *problem) {
             program_invocation_short_name, problem);
 }
 
-static void record_or_complain(bool is_nvtx) {
+static bool record_or_complain(Occasion occasion) {
     const char *refusal =
         has_plan ? plan.refusal : "`run` has ended, or has another host or user";
     if (recorded_process && recorded_process != getpid())
         refusal = "it was forked after its parent's first NVTX call";
     if (refusal) {
-        if (!is_nvtx) complain(refusal);
-        return;
+        if (occasion == AT_INITIALISATION) complain(refusal);
+        return false;
     }
     pthread_mutex_lock(&starting);
-    if (!recorded_process && !start_recording()) complain(strerror(errno));
+    if (!recorded_process && !start_recording(occasion != QUIETLY) && occasion != QUIETLY)
+        complain(strerror(errno));
     /* An exit handler must be younger than the driver's, so `cuInit` adds ours again. */
     if (!is_over) guard_endings();
     pthread_mutex_unlock(&starting);
+    return !is_over;
 }
 
-/* A write that fails can raise one of two signals, which would end the program. */
-static void begin(bool is_nvtx) {
-    pthread_once(&loading, load);
-    if (is_left_to_python(is_nvtx)) return;
+/* False if nothing is recorded. A write that fails can raise one of two signals, which would end
+ * the program. */
+bool record_process(Occasion occasion) {
     sigset_t raised, before;
     sigemptyset(&raised);
     sigaddset(&raised, SIGPIPE);
     sigaddset(&raised, SIGXFSZ);
     pthread_sigmask(SIG_BLOCK, &raised, &before);
-    record_or_complain(is_nvtx);
+    bool is_recording = record_or_complain(occasion);
     while (sigtimedwait(&raised, NULL, &(struct timespec){}) > 0) {}
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return is_recording;
+}
+
+static void begin(bool is_nvtx) {
+    pthread_once(&loading, load);
+    if (!is_left_to_python(is_nvtx)) record_process(is_nvtx ? AT_NVTX : AT_INITIALISATION);
 }
 
 /* The driver calls this within `cuInit`, before any context exists. */

@@ -30,6 +30,7 @@
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 #define MS INT64_C(1000000)
 #define TICK_NS (100 * MS)
+#define GPU_PATIENCE_NS (2000 * MS) /* How long launched work gets to finish when recording ends. */
 
 /* These call a function of a library that is not linked. The name may itself be a macro. */
 #define QUOTED(name) #name
@@ -44,12 +45,18 @@
 
 enum { KINDS = 128, CALLS = 2048, MOST_FIELDS = 4 };
 
+/* entry.c */
+
+/* `QUIETLY` is at initialisation too, but a failure is told to nobody. */
+typedef enum { AT_INITIALISATION, AT_NVTX, QUIETLY } Occasion;
+bool record_process(Occasion);
+
 /* plan.c */
 
 typedef struct {
     const char *path, *folder, *cupti, *refusal;
     int64_t boot_time, not_before, duration, waits_for_profiler, has_stacks, origin_field;
-    int64_t nvtx_start_kind, most_spooled_bytes, is_armed;
+    int64_t nvtx_start_kind, most_spooled_bytes, is_armed, may_hand_over;
 } Plan;
 
 /* The offsets that matter in one kind of records. An offset of 0 ends a list. */
@@ -70,6 +77,7 @@ uint64_t now(void);
 void nap(int64_t nanoseconds);
 bool wait_for(sem_t *, int64_t nanoseconds);
 bool start_thread(void *(*task)(void *), void *argument);
+bool is_main_thread(void);
 void *reserve(size_t size);
 
 /* tracing.c */
@@ -87,7 +95,7 @@ extern atomic_bool is_over;     /* The library does nothing any more. */
 bool open_cupti(void);
 bool attach_cupti(void);
 void begin_tracing(void);
-void end_tracing(void);
+void end_tracing(bool is_idle);
 void flush_cupti(bool is_urgent);
 bool has_our_clock(void);
 void spool_cupti_facts(void);
@@ -95,6 +103,7 @@ void spool_cupti_facts(void);
 /* calls.c */
 
 bool subscribe(void);
+void unsubscribe(void);
 void hear_calls(void);
 void pause_launches(int64_t patience_ns);
 void resume_launches(void);
@@ -128,7 +137,9 @@ void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* writer.c */
 
 extern pid_t recorded_process;
-bool start_recording(void);
+bool start_recording(bool spools_failure);
+void wake_writer(void);
+bool wait_for_gpu(uint64_t deadline);
 void save_now(int64_t gpu_patience_ns, bool is_last);
 
 /* interning.c */
@@ -150,6 +161,15 @@ size_t spool_stacks(size_t from);
 /* endings.c */
 
 void guard_endings(void);
+void release_signals(void);
+
+/* handover.c */
+
+extern bool is_standing_in;
+void note_calling_thread(pid_t thread);
+void note_waiting_thread(bool is_waiting);
+bool grants_handover(void);
+bool hand_over(void);
 
 /* python.c */
 

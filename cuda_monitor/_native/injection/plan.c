@@ -49,6 +49,7 @@ bool plan_load(void) {
         .duration = number("duration"),
         .waits_for_profiler = number("waits_for_profiler"),
         .is_armed = number("is_armed"),
+        .may_hand_over = number("may_hand_over"),
         .has_stacks = number("has_stacks"),
         .origin_field = number("origin_field"),
         .nvtx_start_kind = number("nvtx_start_kind"),

@@ -2,96 +2,41 @@
  *
  * The agent is started from within `cuInit`, while other threads' CUDA calls wait for that to end.
  * One of them may hold the GIL meanwhile, so this thread neither waits for the GIL nor gives it up,
- * unless it is Python's only one. Failing that, it is started when this thread is back in Python. */
-#include <Python.h> /* For its declarations only. The process may have any Python, or none. */
+ * unless it is Python's only one. Failing that, it is started when this thread is back in Python,
+ * and the library stands in for it until then. */
+#include "interpreter.h"
 
-#include "injection.h"
-
-#include <sys/syscall.h>
-
-#define PYTHON(function, ...) ((__typeof__(&function))dlsym(RTLD_DEFAULT, #function))(__VA_ARGS__)
-#define TRIGGERS "_cuda_monitor_triggers"
 #define AGENT_PATIENCE_NS (10000 * MS)
-#define PROBE_PATIENCE_NS (2000 * MS)
-#define FINISH_PATIENCE_NS (20000 * MS)
 
-/* The values of `claim`, as in `_cuda_monitor_triggers/injection.py`. */
-enum { UNCLAIMED, BY_TRIGGER, BY_AGENT, BY_LIBRARY };
-
-/* What a thread of ours does for a thread that waits. */
-typedef struct {
-    const char *function; /* One of the triggers'. Without it, the GIL is only taken. */
-    unsigned long caller; /* The thread that waits, as Python numbers it. */
-    sem_t is_done;
-} Errand;
-
-/* This is how glibc learns of a thread-local object's destructor. */
-int __cxa_thread_atexit_impl(void (*destructor)(void *), void *object, void *library);
-extern void *__libc_stack_end;
+/* The values of `claim`. The first three are as in `_cuda_monitor_triggers/injection.py`. */
+enum { UNCLAIMED, BY_TRIGGER, BY_AGENT, BY_LIBRARY, BY_LIBRARY_FOR_NOW };
+/* What `cuda_monitor_take_over` gives, as in the same file. */
+enum { UNUSED, HANDED_OVER, KEPT };
 
 static atomic_int claim;
-static pid_t guarded_process;
+static pthread_mutex_t standing_in = PTHREAD_MUTEX_INITIALIZER; /* Held while that begins or ends. */
 
-/* The agent calls this. False if it is too late, as the library has the process. */
+/* The agent calls this. False if it is too late, as the library has the process for good. */
 EXPORTED int cuda_monitor_claim(int wanted) {
-    int state = claim;
-    while (state != BY_LIBRARY && !atomic_compare_exchange_weak(&claim, &state, wanted)) {}
-    return state != BY_LIBRARY;
+    int state = claim, next;
+    do {
+        next = state == BY_LIBRARY ? state : wanted;
+        if (state == BY_LIBRARY_FOR_NOW) next = wanted == UNCLAIMED ? BY_LIBRARY : state;
+    } while (!atomic_compare_exchange_weak(&claim, &state, next));
+    return next != BY_LIBRARY;
 }
 
-static bool has_recent_python(void) {
-    /* `Py_Version` came with 3.11, the oldest Python that can have the package. */
-    return dlsym(RTLD_DEFAULT, "Py_Version") && PYTHON(Py_IsInitialized);
-}
-
-static bool is_only_python_thread(void) {
-    PyThreadState *own = PYTHON(PyGILState_GetThisThreadState);
-    return own && PYTHON(PyInterpreterState_ThreadHead, PYTHON(PyInterpreterState_Main)) == own &&
-           !PYTHON(PyThreadState_Next, own);
-}
-
-/* `PyGILState_Check` always says so once a subinterpreter has been made. */
-static bool holds_gil(void) {
-    PyThreadState *(*running)(void) = dlsym(RTLD_DEFAULT, "PyThreadState_GetUnchecked");
-    if (!running) running = dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet"); /* Before 3.13. */
-    PyThreadState *own = PYTHON(PyGILState_GetThisThreadState);
-    return own && running() == own;
-}
-
-static void *run_errand(void *argument) {
-    Errand *errand = argument;
-    if (!has_recent_python()) return NULL; /* It has ended meanwhile. */
-    PyGILState_STATE state = PYTHON(PyGILState_Ensure);
-    if (errand->function) {
-        /* `sitecustomize` has loaded the triggers, unless Python was given `-I` or the like. */
-        PyObject *triggers = PYTHON(PyDict_GetItemString, PYTHON(PyImport_GetModuleDict), TRIGGERS);
-        if (!triggers)
-            triggers = PYTHON(PyImport_ImportModule, "cuda_monitor.cli.agent.bootstrap." TRIGGERS);
-        if (triggers) PYTHON(PyObject_CallMethod, triggers, errand->function, "k", errand->caller);
-        PYTHON(PyErr_Clear); /* The package cannot be imported. */
-    }
-    PYTHON(PyGILState_Release, state);
-    sem_post(&errand->is_done);
-    return NULL;
-}
-
-/* Call without the GIL. The caller runs no Python meanwhile, so its signal handlers run afterwards,
- * and what they raise reaches the program. False if the errand has not ended in time. */
-static bool send_errand(const char *function, int64_t patience) {
-    Errand *errand = malloc(sizeof *errand);
-    if (!errand) return false;
-    *errand = (Errand){function, pthread_self()};
-    sem_init(&errand->is_done, 0, 0);
-    bool has_started = start_thread(run_errand, errand);
-    if (has_started && !wait_for(&errand->is_done, patience)) return false; /* It is still used. */
-    free(errand);
-    return has_started;
-}
-
-/* A thread that waits for the caller may hold the GIL. And in a library's constructor, the caller
- * holds the loader's lock, which `dlsym` and the import of any extension need. */
-static void start_unless_blocked(void) {
-    if (send_errand(NULL, PROBE_PATIENCE_NS)) send_errand("start_within_driver", AGENT_PATIENCE_NS);
+/* The agent calls this when it is ready to use CUPTI. */
+EXPORTED int cuda_monitor_take_over(void) {
+    if (claim != BY_LIBRARY_FOR_NOW) return claim == BY_LIBRARY ? KEPT : UNUSED;
+    if (recorded_process && recorded_process != getpid()) return KEPT;
+    pthread_mutex_lock(&standing_in);
+    note_waiting_thread(true);
+    int result = claim != BY_LIBRARY_FOR_NOW ? UNUSED : hand_over() ? HANDED_OVER : KEPT;
+    note_waiting_thread(false);
+    claim = result == KEPT ? BY_LIBRARY : BY_AGENT;
+    pthread_mutex_unlock(&standing_in);
+    return result;
 }
 
 static int raise_again(void *error) {
@@ -112,28 +57,37 @@ static void import_threading(void) {
     PYTHON(PyErr_Clear);
 }
 
-static void start_within_driver(void) {
-    if (is_only_python_thread()) {
-        PyGILState_STATE state = PYTHON(PyGILState_Ensure);
-        import_threading();
-        PyThreadState *own = PYTHON(PyEval_SaveThread);
-        start_unless_blocked();
-        PYTHON(PyEval_RestoreThread, own);
-        PYTHON(PyGILState_Release, state);
-    } else if (!PYTHON(PyGILState_Check)) {
-        start_unless_blocked();
-    }
+static bool start_unless_blocked(void) {
+    if (!can_send_errands()) return false;
+    send_errand("start_within_driver", AGENT_PATIENCE_NS);
+    return true;
 }
+
+/* False if Python could not be asked. */
+static bool start_within_driver(void) {
+    if (!is_only_python_thread()) return !holds_gil() && start_unless_blocked();
+    PyGILState_STATE state = PYTHON(PyGILState_Ensure);
+    import_threading();
+    PyThreadState *own = PYTHON(PyEval_SaveThread);
+    bool was_asked = start_unless_blocked();
+    PYTHON(PyEval_RestoreThread, own);
+    PYTHON(PyGILState_Release, state);
+    return was_asked;
+}
+
+static bool is_start_due(void) { return claim == BY_TRIGGER || claim == BY_LIBRARY_FOR_NOW; }
 
 /* Call without the GIL. */
 EXPORTED void cuda_monitor_start_early(void) {
-    if (claim == BY_TRIGGER || claim == BY_AGENT)
-        send_errand("start_after_driver", AGENT_PATIENCE_NS);
+    note_waiting_thread(true);
+    if (is_start_due() || claim == BY_AGENT) send_errand("start_after_driver", AGENT_PATIENCE_NS);
+    note_waiting_thread(false);
 }
 
 static int on_return_to_python(void *unused) {
+    if (claim == BY_LIBRARY_FOR_NOW && is_main_thread()) import_threading();
     PyThreadState *own = PYTHON(PyEval_SaveThread);
-    if (claim == BY_TRIGGER) cuda_monitor_start_early();
+    if (is_start_due()) cuda_monitor_start_early();
     PYTHON(PyEval_RestoreThread, own);
     return 0;
 }
@@ -159,55 +113,37 @@ static bool is_hook_free(const char *getter) {
 
 /* Has the calling thread wait for the start before its next line of Python, if it can. */
 static bool hook_return_to_python(void) {
-    if (syscall(SYS_gettid) == getpid()) /* Only the main thread makes pending calls. */
+    if (is_main_thread()) /* Only the main thread makes pending calls. */
         return !PYTHON(Py_AddPendingCall, on_return_to_python, NULL);
-    if (!PYTHON(PyGILState_Check)) return false;
-    PyGILState_STATE state = PYTHON(PyGILState_Ensure);
-    bool is_hooked = true;
+    if (!holds_gil()) return false;
     if (is_hook_free("gettrace")) PYTHON(PyEval_SetTrace, trace_once, NULL);
     else if (is_hook_free("getprofile")) PYTHON(PyEval_SetProfile, profile_once, NULL);
-    else is_hooked = false;
-    PYTHON(PyGILState_Release, state);
-    return is_hooked;
+    else return false;
+    return true;
 }
 
-/* An `exit` from C runs none of Python's exit handlers, and so would lose the latest records. */
-static void finish_agent(void *unused) {
-    if (claim != BY_AGENT || guarded_process != getpid() || !has_recent_python()) return;
-    PyThreadState *own = holds_gil() ? PYTHON(PyEval_SaveThread) : NULL;
-    if (send_errand(NULL, PROBE_PATIENCE_NS)) send_errand("finish_agent", FINISH_PATIENCE_NS);
-    if (own) PYTHON(PyEval_RestoreThread, own);
-}
-
-/* In a forked child, the thread that forked has the main one's id, but ends as any other does. */
-static bool is_first_thread(void) {
-    pthread_attr_t attributes;
-    void *stack;
-    size_t size;
-    if (syscall(SYS_gettid) != getpid() || pthread_getattr_np(pthread_self(), &attributes))
-        return false;
-    pthread_attr_getstack(&attributes, &stack, &size);
-    pthread_attr_destroy(&attributes);
-    return (uintptr_t)__libc_stack_end - (uintptr_t)stack < size;
-}
-
-/* `exit` destroys its thread's own objects before any library's static ones, which saving needs.
- * But only the first thread keeps those objects when it merely ends. */
-static int guard_exit(void *unused) {
-    if (!is_first_thread()) return 0;
-    guarded_process = getpid();
-    return __cxa_thread_atexit_impl(finish_agent, NULL, &claim);
+/* A framework launches nothing before its trigger, but any other caller of `cuInit` may. */
+static void stand_in_for_agent(void) {
+    int state = claim;
+    if (!plan.may_hand_over || state > BY_TRIGGER) return;
+    if (state == BY_TRIGGER && is_framework_calling()) return;
+    pthread_mutex_lock(&standing_in);
+    if (atomic_compare_exchange_strong(&claim, &state, BY_LIBRARY_FOR_NOW)) {
+        is_standing_in = true;
+        /* An agent that is sure to come may fare better, and otherwise says what is wrong. */
+        if (!record_process(state == BY_TRIGGER ? QUIETLY : AT_INITIALISATION)) claim = state;
+    }
+    pthread_mutex_unlock(&standing_in);
 }
 
 bool is_left_to_python(bool is_nvtx) {
-    if (!is_nvtx && has_recent_python()) {
-        if (syscall(SYS_gettid) == getpid()) guard_exit(NULL);
-        else PYTHON(Py_AddPendingCall, guard_exit, NULL);
-    }
+    if (!is_nvtx && has_recent_python()) guard_python_exit();
     if ((claim == UNCLAIMED || (claim == BY_TRIGGER && !is_nvtx)) && has_recent_python()) {
-        start_within_driver();
-        if (claim == BY_TRIGGER && !is_nvtx && !hook_return_to_python())
-            send_errand("start_after_driver", 0);
+        if (!start_within_driver() && !is_nvtx) stand_in_for_agent();
+        if (is_start_due() && !is_nvtx && !hook_return_to_python()) {
+            if (claim == BY_TRIGGER) send_errand("start_after_driver", 0);
+            else PYTHON(Py_AddPendingCall, on_return_to_python, NULL);
+        }
     }
     atomic_compare_exchange_strong(&claim, &(int){UNCLAIMED}, BY_LIBRARY);
     return claim != BY_LIBRARY;

@@ -37,6 +37,8 @@ bool start_thread(void *(*task)(void *), void *argument) {
     return !error;
 }
 
+bool is_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
+
 /* Zeroed address space, which takes memory only where it is touched. Null if there is none. */
 void *reserve(size_t size) {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -113,10 +113,11 @@ void begin_tracing(void) {
     pthread_mutex_unlock(&switching);
 }
 
-/* Where disabling could deadlock, CUPTI goes on making records, for which it gets no buffers. */
-void end_tracing(void) {
+/* Where disabling could deadlock, CUPTI goes on making records, for which it gets no buffers.
+ * That cannot happen if the GPU and the program's threads are idle. */
+void end_tracing(bool is_idle) {
     pthread_mutex_lock(&switching);
-    if (tracing_began && !quirks.disable_deadlock) switch_kinds(false);
+    if (tracing_began && (is_idle || !quirks.disable_deadlock)) switch_kinds(false);
     pthread_mutex_unlock(&switching);
 }
 

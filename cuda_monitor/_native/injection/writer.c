@@ -3,7 +3,6 @@
 
 #include <fcntl.h>
 
-#define STOP_PATIENCE_NS (2000 * MS)
 #define SAVING_PATIENCE_NS (5000 * MS)
 
 pid_t recorded_process;
@@ -67,9 +66,11 @@ static void write_segment(bool is_ending) {
     }
 }
 
-static void wait_for_gpu(uint64_t deadline) {
+/* False if recorded work is still unfinished. Only the writing thread calls this. */
+bool wait_for_gpu(uint64_t deadline) {
     for (flush_cupti(true); has_unfinished_work() && now() < deadline; flush_cupti(true))
         nap(2 * MS);
+    return !has_unfinished_work();
 }
 
 static bool has_lasted_enough(void) {
@@ -79,6 +80,12 @@ static bool has_lasted_enough(void) {
 
 static void begin_if_due(void) {
     if (!plan.waits_for_profiler && now() >= (uint64_t)plan.not_before) begin_tracing();
+}
+
+static void end_recording(bool is_idle) {
+    end_tracing(is_idle);
+    if (!plan.is_armed) close_buffers(); /* The next capture may go on in one of them. */
+    wait_for_gpu(now() + GPU_PATIENCE_NS);
 }
 
 /* False once nothing more is to be recorded. */
@@ -92,9 +99,10 @@ static bool take_a_turn(void) {
         if (is_last) close_buffers(); /* Other threads may go on launching until the very end. */
         wait_for_gpu(gpu_deadline);
     } else if (has_lasted_enough() || spool_is_gone()) {
-        end_tracing();
-        if (!plan.is_armed) close_buffers(); /* The next capture may go on in one of them. */
-        wait_for_gpu(now() + STOP_PATIENCE_NS);
+        end_recording(false);
+        is_ending = is_last = true;
+    } else if (grants_handover()) {
+        end_recording(true);
         is_ending = is_last = true;
     } else {
         begin_if_due();
@@ -150,12 +158,13 @@ static void *await_captures(void *unused) {
 /* A forked child has no writing thread, and a flush would hang there. */
 static void in_forked_child(void) { is_over = true; }
 
-/* False, with `errno` set, if there is no spool. Any other failure is noted there. */
-bool start_recording(void) {
+/* False, with `errno` set, if there is no spool. Any other failure can be noted there. */
+bool start_recording(bool spools_failure) {
     recorded_process = getpid();
     is_over = true;
     if (!spool_create()) return false;
     is_over = !attach_cupti();
+    if (is_over && !spools_failure) return true;
     sem_init(&wake, 0, 0);
     pthread_atfork(NULL, NULL, in_forked_child);
     if (plan.is_armed) {
@@ -171,11 +180,13 @@ bool start_recording(void) {
     if (is_over) return true;
     begin_if_due();
     if (start_thread(write_segments, NULL)) return true;
-    end_tracing();
+    end_tracing(false);
     is_over = true;
     errno = EAGAIN;
     return false;
 }
+
+void wake_writer(void) { sem_post(&wake); }
 
 /* Has all that is recorded written out, as the process may be about to end.
  *
@@ -188,7 +199,7 @@ void save_now(int64_t gpu_patience_ns, bool is_last) {
     gpu_deadline = now() + gpu_patience_ns;
     if (is_last) is_exiting = true;
     size_t ticket = ++saves_asked;
-    sem_post(&wake);
+    wake_writer();
     while (saves_done < ticket && !is_over && now() < deadline) nap(MS);
     errno = saved_errno;
 }

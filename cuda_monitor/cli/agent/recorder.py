@@ -17,16 +17,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import cuda_monitor
 from cuda_monitor._errors import Error
 from cuda_monitor.cli.agent import roster, termination
-from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver
+from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver, injection
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.terminal import describe, say
 from cuda_monitor.recording.interrupts import has_green_threads
 from cuda_monitor.recording.monitor import Monitor
 from cuda_monitor.recording.recording import EXIT_TIMEOUT
+from cuda_monitor.recording.session import session
 
 if TYPE_CHECKING:
     from cuda_monitor.cli.agent.saver import BatchSaver
     from cuda_monitor.live import Watch
+    from cuda_monitor.trace import Trace
 
 _PORTS_TO_TRY = 64
 _CONTEXT_CHECK_PERIOD = 0.25
@@ -34,6 +36,9 @@ _SIGNAL_TIMEOUT = 2.0
 """How long a process that a signal is ending waits for the GPU to finish its work."""
 EARLY_CONTEXT = (
     "A CUDA context was made before recording began, so its first work may be missing. Add --eager."
+)
+_NO_AGENT = (
+    "gets no Python lines or scopes: it kept using CUDA before its agent could start. Add --eager."
 )
 
 _recorders: dict[int, _ProcessRecorder] = {}
@@ -66,6 +71,11 @@ def _finish_and_exit(status: int) -> NoReturn:
         finish()
     finally:
         _exit(status)
+
+
+def _save(saver: BatchSaver, batch: Trace) -> None:
+    saver.write(batch)
+    injection.guard_exit()
 
 
 def _in_background(task: Callable[[], object]) -> None:
@@ -107,6 +117,13 @@ class _ProcessRecorder:
                 return
             self._started = True
             self._import_saver()
+            handover = injection.take_over()
+            if handover == injection.KEPT:
+                say(f"process {os.getpid()} {_NO_AGENT}")
+                return
+            if handover == injection.HANDED_OVER:
+                session.current().inherit_cupti()
+                may_be_outrun = False
             # A forked child of multiprocessing ends by `os._exit`, which skips exit handlers.
             os._exit = _finish_and_exit
             atexit.register(finish)
@@ -209,7 +226,7 @@ class _ProcessRecorder:
             self._saver = BatchSaver(
                 settings.folder, late=late, on_failure=on_failure, bounded=settings.profiler_range
             )
-            options["on_batch"] = self._saver.write
+            options["on_batch"] = partial(_save, self._saver)
         if options.get("metrics_port"):
             options["metrics_port"] = self._claim_port(options["metrics_port"])
         if settings.watch:
@@ -222,6 +239,7 @@ class _ProcessRecorder:
             self._monitor = Monitor(settings.kinds, **options).start()
         # Exit handlers run last to first, so registering again puts ours before the monitor's.
         atexit.register(finish)
+        injection.guard_exit()
         roster.join(settings.roster)
         termination.guard(self._on_signal, lambda: not self._lock._is_owned())
 

@@ -6,11 +6,13 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cuda_monitor.cli.agent.profiler_range import ProfilerRange
+from cuda_monitor.formats import files
 from cuda_monitor.formats.saved.streaming import TraceWriter
 from cuda_monitor.tables import Health, Info, Tables, schema
 from cuda_monitor.tables.health import JOINED_LATE
@@ -64,7 +66,7 @@ class BatchSaver:
             tables = replace(tables, health=tables.health + Health(notes=(self._notes.popleft(),)))
         try:
             if self._writer is None:
-                self._writer = TraceWriter(self._new_path(tables.info))
+                self._writer = TraceWriter(self._new_folder(tables.info))
                 tables = replace(tables, health=tables.health + self._health)
             while self._held:
                 self._writer.write(self._held.popleft())
@@ -85,9 +87,16 @@ class BatchSaver:
         while sum(held.nbytes for held in self._held) > _MAX_HELD_BYTES:
             self._health += Health(dropped=sum(map(len, self._held.popleft().arrays.values())))
 
-    def _new_path(self, info: Info) -> Path:
+    def _new_folder(self, info: Info) -> Path:
         rank = "" if info.rank is None else f"rank{info.rank}-"
         name = re.sub(r"[^\w.-]", "_", f"{rank}{info.host}-{info.pid}")
-        # The name can be taken: a process keeps its id across `exec`, and containers repeat ids.
-        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-        return next(self._folder / name for name in names if not (self._folder / name).exists())
+        # The name can be taken: a process keeps its id across `exec`, containers repeat ids, and
+        # `run` saves what was recorded before an agent could start.
+        with files.creating(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            for number in itertools.count(1):
+                path = self._folder / (name if number == 1 else f"{name}-{number}")
+                with suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        return path

@@ -14,6 +14,7 @@ from pathlib import Path
 from cuda_monitor._native import abi
 from cuda_monitor._native.host import call_log, clock
 from cuda_monitor._native.host.callback import NVTX_START_CALLBACKS
+from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import libraries
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cupti import _calls, library
 from cuda_monitor.cupti._enums import ActivityKind
@@ -27,6 +28,7 @@ VARIABLE = "CUDA_MONITOR_SPOOL_PLAN"
 MOST_SPOOLED_BYTES = 512 << 20
 """A process drops records while this much of its spool is unread."""
 _ANY_SIZE = (1 << 32) - 1
+_LOADERS = ("ctypes", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 
 
 def selection(settings: Settings) -> Selection:
@@ -47,6 +49,10 @@ def write(folder: Path, settings: Settings, *, native_stacks: bool) -> Path:
         ("duration", min(int((settings.duration or 0) * 1e9), 1 << 62)),
         ("waits_for_profiler", int(settings.profiler_range)),
         ("has_stacks", int(native_stacks)),
+        ("may_hand_over", int(_may_hand_over(settings))),
+        *(("framework", name) for name in libraries.FRAMEWORKS),
+        *(("extension_caller", name) for name in libraries.EXTENSION_CALLERS),
+        *(("loader", name) for name in _LOADERS),
         ("origin_field", call_log.ORIGIN_FIELD),
         ("nvtx_start_kind", call_log.TABLES["nvtx_starts"][0]),
         ("most_spooled_bytes", MOST_SPOOLED_BYTES),
@@ -70,6 +76,15 @@ def write(folder: Path, settings: Settings, *, native_stacks: bool) -> Path:
 def has_stacks(folder: Path) -> bool:
     """Whether the plan in this folder asks for native stacks."""
     return b"\0has_stacks 1\0" in (folder / "plan").read_bytes()
+
+
+def _may_hand_over(settings: Settings) -> bool:
+    """Whether the library may record a Python until its agent can start."""
+    is_partial = settings.armed or settings.not_before or settings.profiler_range
+    # Tracing graphs whole can leave the agent without their nodes: see `Quirk.GRAPH_MODE_STICKS`.
+    return not (
+        is_partial or settings.watch or ActivityKind.GRAPH_TRACE in selection(settings).kinds
+    )
 
 
 def _what_to_record(chosen: Selection) -> Iterator[tuple[str, object]]:

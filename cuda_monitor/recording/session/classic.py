@@ -113,9 +113,8 @@ class ClassicBackend(Backend):
         return fitting.fit(selection, _layout())
 
     def set_clock(self) -> None:
-        global _given_clock
         _classic.set_clock(clock.address())
-        _given_clock = _clock_state()
+        note_clock_given()
 
     def needed(self, selection: Selection) -> list[ActivityKind]:
         """Peer copies come with the other copies. Enabling them as well slows every graph node."""
@@ -223,6 +222,12 @@ class ClassicBackend(Backend):
         for attribute, value in self._before.items():
             with ignoring_cupti_errors("the other attributes still need restoring"):
                 _classic.swap_attribute(attribute, value)
+
+
+def note_clock_given() -> None:
+    """CUPTI has our clock now, and need not be given it again: see `Quirk.CLOCK_SET_AGAIN`."""
+    global _given_clock
+    _given_clock = _clock_state()
 
 
 def _clock_state() -> tuple[int, int]:

@@ -23,7 +23,7 @@ from cuda_monitor.recording.origins import tracking
 from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.session import other_profilers
 from cuda_monitor.recording.session.backend import Backend
-from cuda_monitor.recording.session.classic import ClassicBackend
+from cuda_monitor.recording.session.classic import ClassicBackend, note_clock_given
 from cuda_monitor.recording.session.fitting import NeedsClassicRecordsError
 from cuda_monitor.recording.session.listener import CaptureListener
 from cuda_monitor.recording.session.member import Member
@@ -68,6 +68,12 @@ class Session:
         with self.lock:
             if not self._members and not self._backends:
                 clock.follow_wall_clock()
+
+    def inherit_cupti(self) -> None:
+        """Go on from the injected library, which has traced with classic records and our clock."""
+        with self.lock:
+            self.attached = self._stopped_before = self._classic_only = True
+            note_clock_given()
 
     def listen(self, on: bool) -> None:
         """Whether to follow the capture of graphs even while nothing is recorded."""

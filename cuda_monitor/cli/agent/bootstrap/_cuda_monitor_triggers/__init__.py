@@ -83,15 +83,15 @@ def start_within_driver(thread: int) -> None:
 
 
 def start_after_driver(thread: int) -> None:
-    """The injected library calls this after a `cuInit` that was left to a library's trigger.
+    """The injected library calls this after a `cuInit` within which no agent started.
 
-    That library may only have asked for the devices, as `torch.cuda.is_available()` does. The
-    driver will not call again, so an extension could now use the GPU unseen.
+    A library with a trigger may only have asked for the devices, as `torch.cuda.is_available()`
+    does. The driver will not call again, so an extension could now use the GPU unseen.
     """
     frame = sys._current_frames().get(thread)
     if module_name := libraries.being_imported(frame):
         after_import(module_name, injection.start_early)
-    elif not _has_green_threads():
+    elif _Process.settings and not _has_green_threads():
         is_triggered = libraries.is_one_calling(frame)
         _start_aside(lambda: _start_after_driver(is_triggered=is_triggered))
 

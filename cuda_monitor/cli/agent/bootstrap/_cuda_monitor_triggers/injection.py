@@ -13,16 +13,23 @@ PATH = _NAMED if _NAMED.endswith(PLACE) else None
 """None if another tool has the variable."""
 UNCLAIMED, BY_TRIGGER, BY_AGENT = range(3)
 """With `BY_TRIGGER`, a library has been imported whose trigger will start the agent."""
+UNUSED, HANDED_OVER, KEPT = range(3)
+"""What the library has done with CUPTI."""
 
 
 def claim(state: int) -> bool:
-    """Say who is to record this process. False if the library has it already."""
-    try:
-        import ctypes
+    """Say who is to record this process. False if the library has it for good."""
+    return bool(_call("cuda_monitor_claim", state, otherwise=True))
 
-        return not PATH or bool(ctypes.PyDLL(PATH).cuda_monitor_claim(state))
-    except (ImportError, OSError):
-        return True
+
+def take_over() -> int:
+    """Ask for CUPTI, in case the library has stood in. Python's other threads wait meanwhile."""
+    return _call("cuda_monitor_take_over", otherwise=UNUSED)
+
+
+def guard_exit() -> None:
+    """Have the library call `finish_agent` if C code exits. Call again after each save."""
+    _call("cuda_monitor_guard_exit", otherwise=0)
 
 
 def start_early() -> None:
@@ -30,3 +37,12 @@ def start_early() -> None:
     import ctypes
 
     ctypes.CDLL(PATH).cuda_monitor_start_early()
+
+
+def _call(function: str, *arguments: int, otherwise: int) -> int:
+    try:
+        import ctypes
+
+        return int(getattr(ctypes.PyDLL(PATH), function)(*arguments)) if PATH else otherwise
+    except (ImportError, OSError):
+        return otherwise

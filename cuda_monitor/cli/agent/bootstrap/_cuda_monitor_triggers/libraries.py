@@ -10,6 +10,7 @@ from . import hooks, injection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from types import FrameType, ModuleType
 
     from cuda_monitor._import_hook import is_being_imported
@@ -79,13 +80,18 @@ def _watch_cupy(cupy: ModuleType, start: Action) -> None:
 
 
 WATCHERS = {"cupy": _watch_cupy, "torch": _watch_torch}
+FRAMEWORKS = {"_cuda_monitor_triggers.hooks"} | {
+    name.partition(".")[0] for name in (*UNANNOUNCED, *WATCHERS)
+}
+"""The packages whose calls to the driver are followed by a trigger."""
+EXTENSION_CALLERS = ("torch._ops", "torch.utils.cpp_extension")
+"""Their modules that call or load other people's code."""
 
 
 def is_one_calling(frame: FrameType | None) -> bool:
     """Whether this frame is of a library that has a trigger, and calls that library's own code."""
     module = _module_name(frame) if frame else ""
-    is_extension_call = module.startswith("torch._ops")
-    return module == hooks.__name__ or (_has_trigger(module) and not is_extension_call)
+    return _lies_in(module, FRAMEWORKS) and not _lies_in(module, EXTENSION_CALLERS)
 
 
 def being_imported(frame: FrameType | None) -> str | None:
@@ -95,7 +101,7 @@ def being_imported(frame: FrameType | None) -> str | None:
         module = _module_name(frame)
         if (
             frame.f_code.co_name == "<module>"
-            and _has_trigger(module)
+            and _lies_in(module, FRAMEWORKS)
             and is_being_imported(module)
         ):
             outermost = module
@@ -107,6 +113,5 @@ def _module_name(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _has_trigger(module: str) -> bool:
-    packages = {name.partition(".")[0] for name in (*UNANNOUNCED, *WATCHERS)}
-    return module.partition(".")[0] in packages
+def _lies_in(module: str, packages: Iterable[str]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
