@@ -170,9 +170,9 @@ def test_an_extension_that_keeps_the_gil_loses_nothing(run, extension):
         assert "gets no Python lines" in done.stderr
 
     def left_from_a_thread():
-        start = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
-        calls = "call('work'); threading.Event().wait(2); call('work', 'exit_aside')"
-        _, (trace,) = run("--", sys.executable, "-c", f"{start}{extension}{calls}")
+        source = extension.replace("PyDLL", "CDLL")  # Saving needs the GIL.
+        calls = "call('sync', 'work'); threading.Event().wait(2); call('work', 'exit_aside')"
+        _, (trace,) = run("--", sys.executable, "-c", source + calls)
         assert_work(trace, 2)
         assert trace.api_calls.origin_id.all()
 
