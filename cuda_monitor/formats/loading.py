@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import numbers
+import re
 import shutil
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,6 +45,11 @@ def load(
     A file with several processes gives them all as one trace, unless `process` picks one of them.
     """
     _check_times(start, end)
+    if are_one_process(found := find_traces(files.as_source(path))):
+        from cuda_monitor.formats.importers.merging import join_cycles
+
+        parts = [load(each, kinds=kinds, start=start, end=end, process=process) for each in found]
+        return join_cycles(sorted(parts, key=lambda part: part.info.start or 0))
     path = _one_trace(path)
     if identify(path) == "imported":
         from cuda_monitor.formats.importers.merging import merge
@@ -56,6 +63,22 @@ def load(
     from cuda_monitor.analysis.select import select
 
     return select(tables, start=start, end=end)
+
+
+def are_one_process(traces: list[Path]) -> bool:
+    """Whether these are several traces that `run` saved of one process, one after another."""
+    if len(traces) < 2:
+        return False
+    numbered = re.compile(rf"{re.escape(str(min(traces)))}(-\d+)?")
+    if not all(numbered.fullmatch(str(each)) and identify(each) != "imported" for each in traces):
+        return False
+    infos = sorted(map(read_info, traces), key=lambda info: info.start or 0)
+    return all(
+        one.pid
+        and (one.host, one.pid) == (later.host, later.pid)
+        and (one.end or 0) <= (later.start or 0)
+        for one, later in pairwise(infos)
+    )
 
 
 def load_processes(path: files.PathLike, *, kinds: Collection[str] | None = None) -> list[Tables]:

@@ -1,6 +1,7 @@
 """How a Python process under `run` gets its agent, whoever first calls the driver."""
 
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from textwrap import dedent
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor.cli import main
 from cuda_monitor.cli.agent.recorder import EARLY_CONTEXT
 from tests.cli.support import counts, write
 from tests.standin import build
@@ -160,6 +162,11 @@ def extension(tmp_path_factory):
         void join(void) {{ pthread_join(worker, NULL); }}
         static void *leave(void *unused) {{ exit(3); }}
         void exit_on_own_thread(void) {{ pthread_create(&worker, NULL, leave, NULL); }}
+        void exit_twice(void) {{
+            exit_on_own_thread();
+            while (access("saving", F_OK)) usleep(100);
+            exit(4);
+        }}
         __attribute__((constructor)) void load(void) {{ if (getenv("EAGER")) work(NULL); }}
     """
     path = tmp_path_factory.mktemp("extension") / "extension.so"
@@ -225,6 +232,18 @@ def test_the_library_keeps_a_process_whose_threads_go_on_launching(
     assert done.stderr.count("gets no Python lines") == 1
 
 
+def test_the_two_traces_of_a_process_are_read_as_one(run_shell, with_torch, extension, tmp_path):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work(); launch()")
+    run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    job, archive = tmp_path / "job", tmp_path / "both.zip"
+    assert main(["export", str(job), str(archive)]) == 0
+    assert counts(cm.load(job)) == counts(cm.load(archive)) == {"right": 1, "left": 1}
+    first = min(job.iterdir())
+    shutil.copytree(first, f"{first}-3")
+    with pytest.raises(cm.TraceFormatError, match="holds 3 traces"):
+        cm.load(job)
+
+
 def test_an_agent_that_took_over_saves_at_a_signal(run_shell, with_torch, extension):
     with_torch(f"{BESIDE_A_THREAD}; {extension}.work(); launch(); os.kill(os.getpid(), 15)")
     done, traces = run_shell("$PYTHON main.py; echo $?", STANDIN_NO_CONTEXT="1")
@@ -287,6 +306,45 @@ def test_an_exit_on_another_thread_keeps_the_latest_records_and_holds_the_progra
     """)
     done, (trace,) = run_shell("$PYTHON main.py; echo $?")
     assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 2}, True)
+
+
+def test_a_second_exit_waits_for_the_first(run_shell, with_torch, extension):
+    with_torch(f"""
+        torch.is_available()
+        launch()
+        recorder = sys.modules["cuda_monitor.cli.agent.recorder"]
+        finish = recorder.finish
+        recorder.finish = lambda: (os.mkdir("saving"), time.sleep(0.3), finish())
+        {extension.replace("PyDLL", "CDLL")}.exit_twice()
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 1}, True)
+
+
+def test_an_exit_that_cannot_get_the_gil_says_so(run_shell, with_torch, extension):
+    with_torch(f"""
+        torch.is_available()
+        {extension}.exit_twice()
+    """)
+    done, _ = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, done.stderr.count("loses its last records")) == ("3\n", 1)
+
+
+def test_saving_does_not_wait_for_a_library_that_is_being_loaded(run_shell, with_torch, tmp_path):
+    source = """
+        void *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
+        unsigned sleep(unsigned);
+        __attribute__((constructor)) void load(void) {
+            void *own = PyEval_SaveThread();
+            sleep(3);
+            PyEval_RestoreThread(own);
+        }
+    """
+    command = ["cc", "-shared", "-fPIC", write(tmp_path / "slow.c", source), "-o", "slow.so"]
+    subprocess.run(command, check=True, cwd=tmp_path)
+    with_torch("torch.is_available(); launch(); time.sleep(3); ctypes.CDLL('./slow.so'); launch()")
+    done, (trace,) = run_shell("timeout -s KILL 30 $PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace)) == ("0\n", {"left": 2})
 
 
 def test_an_exit_from_c_keeps_its_status_beside_a_subinterpreter(run_shell, with_torch):

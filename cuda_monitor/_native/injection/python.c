@@ -130,7 +130,7 @@ static void stand_in_for_agent(void) {
     pthread_mutex_lock(&standing_in);
     if (atomic_compare_exchange_strong(&claim, &state, BY_LIBRARY_FOR_NOW)) {
         is_standing_in = true;
-        /* An agent that is sure to come may fare better, and otherwise says what is wrong. */
+        /* With a trigger, fail quietly: the agent will try again, and report. */
         if (!record_process(state == BY_TRIGGER ? QUIETLY : AT_INITIALISATION)) claim = state;
     }
     pthread_mutex_unlock(&standing_in);

@@ -3,9 +3,13 @@
  * Saving needs the static objects of several libraries, so it has to come before their destructors. */
 #include "interpreter.h"
 
+#include <signal.h>
+
 #define FINISH_PATIENCE_NS (20000 * MS)
-/* The main thread is held for this long at most, as saving may need one of its locks. */
-#define HOLD_NS (5000 * MS)
+/* The main thread is held past the agent's wait for the GPU. But saving may need one of its locks. */
+#define HOLD_NS (12000 * MS)
+/* A handler runs once, and each thread that calls `exit` has to meet one. */
+#define MOST_EXITING_THREADS 64
 
 /* These are how glibc learns of the destructors of C++ objects, and how it runs a library's. */
 int __cxa_thread_atexit_impl(void (*destructor)(void *), void *object, void *library);
@@ -15,22 +19,36 @@ extern void *__libc_stack_end;
 
 static _Atomic pid_t guarded_process;
 static atomic_bool is_exiting;
-static __thread bool is_renewing;
+static __thread bool skips_handlers;
+
+static void wait_without_gil(int64_t nanoseconds) {
+    PyThreadState *own = holds_gil() ? PYTHON(PyEval_SaveThread) : NULL;
+    for (uint64_t end = now() + nanoseconds; now() < end;) nap(TICK_NS);
+    if (own) PYTHON(PyEval_RestoreThread, own);
+}
 
 /* Otherwise the program would run on past its `exit`, and might end with another status. */
-static int hold_main_thread(void *unused) {
-    PyThreadState *own = PYTHON(PyEval_SaveThread);
-    for (uint64_t end = now() + HOLD_NS; now() < end;) nap(TICK_NS);
-    PYTHON(PyEval_RestoreThread, own);
-    return 0;
+static int hold_main_thread(void *unused) { return wait_without_gil(HOLD_NS), 0; }
+
+static void tell_of_loss(void) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, NULL); /* A write that fails must not change the status. */
+    dprintf(STDERR_FILENO, "cuda-monitor: process %d loses its last records: a thread kept the GIL "
+                           "while another called exit\n", getpid());
 }
 
 static void finish_agent(void *unused) {
-    if (is_renewing || guarded_process != getpid() || !has_recent_python()) return;
-    if (atomic_exchange(&is_exiting, true)) return;
+    if (skips_handlers || guarded_process != getpid() || !has_recent_python()) return;
+    skips_handlers = true;
+    if (atomic_exchange(&is_exiting, true)) { /* The first thread ends the process meanwhile. */
+        wait_without_gil(2 * FINISH_PATIENCE_NS);
+        return;
+    }
     if (!is_main_thread()) PYTHON(Py_AddPendingCall, hold_main_thread, NULL);
     PyThreadState *own = holds_gil() ? PYTHON(PyEval_SaveThread) : NULL;
     if (can_send_errands()) send_errand("finish_agent", FINISH_PATIENCE_NS);
+    else tell_of_loss();
     if (own) PYTHON(PyEval_RestoreThread, own);
 }
 
@@ -57,13 +75,14 @@ void guard_python_exit(void) {
     else PYTHON(Py_AddPendingCall, guard_first_thread, NULL);
 }
 
-/* Other threads rely on an exit handler. The youngest runs first, so the agent calls this after
- * each save, which may have made static objects. Finalizing takes the old handler off the list. */
+/* Other threads rely on exit handlers. The youngest runs first, so the agent calls this after each
+ * save, which may have made static objects. `__cxa_finalize` takes the old ones off the list. */
 EXPORTED void cuda_monitor_guard_exit(void) {
     if (is_exiting) return;
-    is_renewing = true;
+    skips_handlers = true;
     __cxa_finalize(&guarded_process);
-    is_renewing = false;
+    skips_handlers = false;
     guarded_process = getpid();
-    __cxa_atexit(finish_agent, NULL, &guarded_process);
+    for (int i = 0; i < MOST_EXITING_THREADS; i++)
+        __cxa_atexit(finish_agent, NULL, &guarded_process);
 }

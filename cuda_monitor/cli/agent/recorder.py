@@ -38,7 +38,8 @@ EARLY_CONTEXT = (
     "A CUDA context was made before recording began, so its first work may be missing. Add --eager."
 )
 _NO_AGENT = (
-    "gets no Python lines or scopes: it kept using CUDA before its agent could start. Add --eager."
+    "gets no Python lines or scopes, and cannot start a monitor or profiler of its own: another"
+    " thread had used the GPU, or the GPU stayed busy, before its agent could start. Add --eager."
 )
 
 _recorders: dict[int, _ProcessRecorder] = {}

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 DRIVER_VARIABLE = "CUDA_INJECTION64_PATH"
 NVTX_VARIABLE = "NVTX_INJECTION64_PATH"
 PLACE = "_native/injection/libinjection.so"
@@ -15,6 +19,7 @@ UNCLAIMED, BY_TRIGGER, BY_AGENT = range(3)
 """With `BY_TRIGGER`, a library has been imported whose trigger will start the agent."""
 UNUSED, HANDED_OVER, KEPT = range(3)
 """What the library has done with CUPTI."""
+_functions: dict[str, Callable[..., int]] = {}
 
 
 def claim(state: int) -> bool:
@@ -39,10 +44,13 @@ def start_early() -> None:
     ctypes.CDLL(PATH).cuda_monitor_start_early()
 
 
-def _call(function: str, *arguments: int, otherwise: int) -> int:
-    try:
-        import ctypes
+def _call(name: str, *arguments: int, otherwise: int) -> int:
+    """A function is looked up once, as that holds the GIL while it waits for the loader's lock."""
+    if PATH and name not in _functions:
+        try:
+            import ctypes
 
-        return int(getattr(ctypes.PyDLL(PATH), function)(*arguments)) if PATH else otherwise
-    except (ImportError, OSError):
-        return otherwise
+            _functions[name] = getattr(ctypes.PyDLL(PATH), name)
+        except (ImportError, OSError):
+            return otherwise
+    return _functions[name](*arguments) if PATH else otherwise
