@@ -11,7 +11,7 @@ from cuda_monitor.analysis.pieces import Pieces
 from cuda_monitor.cli import attempts
 from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.formats.files import as_source
-from cuda_monitor.formats.loading import are_one_process
+from cuda_monitor.formats.loading import are_one_process, load_joined
 from cuda_monitor.tables import Tables
 
 PATH_HELP = "a saved trace, a job folder, or another profiler's file"
@@ -42,7 +42,7 @@ def open_one_of(found: list[Path], path: str, rank: int | None) -> Tables | Piec
         if rank is not None:
             return _open_rank(found, path, rank)
         if are_one_process(found):
-            return _joined([(str(trace), formats.load(trace)) for trace in found], path)
+            return load_joined(found)
         if len(found) > 1:
             raise UsageError(
                 f"{path} holds {len(found)} traces. Name one, such as {found[0]}, or pass --rank."

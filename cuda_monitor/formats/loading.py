@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cuda_monitor._errors import TraceFormatError, UnavailableError, UnknownNameError, UsageError
 from cuda_monitor.analysis import units
@@ -45,12 +45,10 @@ def load(
     A file with several processes gives them all as one trace, unless `process` picks one of them.
     """
     _check_times(start, end)
-    if are_one_process(found := find_traces(files.as_source(path))):
-        from cuda_monitor.formats.importers.merging import join_cycles
-
-        parts = [load(each, kinds=kinds, start=start, end=end, process=process) for each in found]
-        return join_cycles(sorted(parts, key=lambda part: part.info.start or 0))
-    path = _one_trace(path)
+    found = find_traces(files.as_source(path))
+    if are_one_process(found):
+        return load_joined(found, kinds=kinds, start=start, end=end, process=process)
+    path = _only_one(found, path)
     if identify(path) == "imported":
         from cuda_monitor.formats.importers.merging import merge
 
@@ -79,6 +77,14 @@ def are_one_process(traces: list[Path]) -> bool:
         and (one.end or 0) <= (later.start or 0)
         for one, later in pairwise(infos)
     )
+
+
+def load_joined(traces: list[Path], **choices: Any) -> Tables:
+    """Traces that `are_one_process` as a single one. `choices` are those of `load`."""
+    from cuda_monitor.formats.importers.merging import join_cycles
+
+    parts = [load(each, **choices) for each in traces]
+    return join_cycles(sorted(parts, key=lambda part: part.info.start or 0))
 
 
 def load_processes(path: files.PathLike, *, kinds: Collection[str] | None = None) -> list[Tables]:
@@ -206,7 +212,10 @@ def _naming_unread_formats(path: Path) -> Iterator[None]:
 
 
 def _one_trace(path: files.PathLike) -> Path:
-    found = find_traces(files.as_source(path))
+    return _only_one(find_traces(files.as_source(path)), path)
+
+
+def _only_one(found: list[Path], path: files.PathLike) -> Path:
     if len(found) > 1:
         raise TraceFormatError(
             f"{path} holds {len(found)} traces. Load one of them, such as {found[0]}, or compare"

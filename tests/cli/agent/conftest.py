@@ -1,0 +1,95 @@
+"""A framework and an extension that use the stand-in driver."""
+
+import subprocess
+from textwrap import dedent
+
+import pytest
+
+import cuda_monitor as cm
+from tests.cli.support import write
+from tests.standin import build
+
+(LAUNCH, *_) = cm.cupti._calls.numbers(cm.cupti.ActivityKind.DRIVER, "cuLaunchKernel")
+
+
+FRAMEWORK = """
+    import ctypes, sys
+    cuda = _C = sys.modules[__name__]
+    waiting = []
+    _lazy_call = waiting.append
+    def _cuda_getDeviceCount(): ctypes.PyDLL("libcuda.so.1").cuInit(0)
+    def is_available(): _C._cuda_getDeviceCount()
+    def count_devices(): ctypes.PyDLL("libcuda.so.1").cuInit(0)
+    def no_grad(function): function()
+    def backward(): ctypes.CDLL("libcuda.so.1").cuInit(0)
+    def init(): [function() for function in waiting]
+"""
+COMPILER = """
+    import torch, unittest.mock
+    torch.is_available()
+    __getattr__ = unittest.mock.MagicMock()  # Hooking this module any sooner gives a warning.
+"""
+
+
+@pytest.fixture
+def with_torch(tmp_path):
+    """Writes main.py beside a stand-in for PyTorch. `launch()` in it is an extension's launch."""
+    preamble = f"""
+        import ctypes, os, sys, threading, time, torch
+        def launch():
+            os.environ.pop("STANDIN_NO_CONTEXT", None)
+            ctypes.CDLL("libcupti.so.13").standin_call({LAUNCH}, b"left", b"left", False)
+    """
+    (tmp_path / "torch").mkdir()
+    write(tmp_path / "torch/__init__.py", FRAMEWORK)
+    write(tmp_path / "torch/_dynamo.py", COMPILER)
+    return lambda script: write(tmp_path / "main.py", dedent(preamble) + dedent(script))
+
+
+@pytest.fixture(scope="module")
+def extension(tmp_path_factory):
+    """A library that initialises CUDA and launches within one call, or with EAGER as it loads."""
+    source = f"""
+        #include <pthread.h>
+        #include <stdlib.h>
+        #include <unistd.h>
+        static pthread_t worker;
+        static int launches_left = 3000;
+        int cuInit(int), standin_call(int, const char *, const char *, int);
+        void *work(void *unused) {{
+            cuInit(0);
+            unsetenv("STANDIN_NO_CONTEXT");
+            standin_call({LAUNCH}, "right", "right", 0);
+            return NULL;
+        }}
+        void work_on_own_thread(void) {{
+            pthread_t thread;
+            pthread_create(&thread, NULL, work, NULL);
+            pthread_join(thread, NULL);
+        }}
+        static void *work_on(void *unused) {{
+            for (;; usleep(1000)) {{
+                standin_call({LAUNCH}, "busy", "busy", 0);
+                if (!--launches_left) return NULL;
+            }}
+        }}
+        void leave_a_thread_working(void) {{
+            work(NULL);
+            pthread_create(&worker, NULL, work_on, NULL);
+            usleep(20000);
+        }}
+        void join(void) {{ pthread_join(worker, NULL); }}
+        static void *leave(void *unused) {{ exit(3); }}
+        void exit_on_own_thread(void) {{ pthread_create(&worker, NULL, leave, NULL); }}
+        void exit_twice(void) {{
+            exit_on_own_thread();
+            while (access("saving", F_OK)) usleep(100);
+            exit(4);
+        }}
+        __attribute__((constructor)) void load(void) {{ if (getenv("EAGER")) work(NULL); }}
+    """
+    path = tmp_path_factory.mktemp("extension") / "extension.so"
+    libraries = [build.folder() / build.DRIVER, build.folder() / build.CUPTI, "-pthread"]
+    command = ["cc", "-shared", "-fPIC", write(path.with_suffix(".c"), source), *libraries]
+    subprocess.run([*command, "-o", path], check=True)
+    return f'ctypes.PyDLL("{path}")'

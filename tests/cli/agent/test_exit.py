@@ -1,0 +1,125 @@
+"""An agent saves when C code calls `exit`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.support import counts, write
+
+
+@pytest.mark.parametrize("first", ["torch.is_available()", "on_a_thread(torch.is_available)"])
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
+def test_an_exit_from_c_keeps_the_latest_records_and_its_status(
+    run_shell, with_torch, first, library
+):
+    with_torch(f"""
+        def on_a_thread(function):
+            (thread := threading.Thread(target=function)).start()
+            thread.join()
+
+        {first}
+        launch()
+        ctypes.{library}(None).exit(3)
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 1}, True)
+
+
+@pytest.mark.parametrize("before", ["pass", "time.sleep(2.5)"])
+@pytest.mark.parametrize(
+    "leaving",
+    [
+        "threading.Thread(target=ctypes.CDLL(None).exit, args=[3]).start()",
+        "threading.Thread(target=ctypes.PyDLL(None).exit, args=[3]).start()",
+        "{extension}.exit_on_own_thread()",
+    ],
+    ids=["without the GIL", "with the GIL", "native"],
+)
+def test_an_exit_on_another_thread_keeps_the_latest_records_and_holds_the_program(
+    run_shell, with_torch, extension, before, leaving
+):
+    with_torch(f"""
+        torch.is_available()
+        launch()
+        {before}
+        launch()
+        {leaving.format(extension=extension)}
+        sys.modules["cuda_monitor.cli.agent.recorder"]._recorders[os.getpid()]._over.wait()
+        print("ran on", flush=True)
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 2}, True)
+
+
+def test_a_second_exit_waits_for_the_first(run_shell, with_torch, extension):
+    with_torch(f"""
+        torch.is_available()
+        launch()
+        recorder = sys.modules["cuda_monitor.cli.agent.recorder"]
+        finish = recorder.finish
+        recorder.finish = lambda: (os.mkdir("saving"), time.sleep(0.3), finish())
+        {extension.replace("PyDLL", "CDLL")}.exit_twice()
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 1}, True)
+
+
+def test_an_exit_that_cannot_get_the_gil_says_so(run_shell, with_torch, extension):
+    with_torch(f"""
+        torch.is_available()
+        {extension}.exit_twice()
+    """)
+    done, _ = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, done.stderr.count("loses its last records")) == ("3\n", 1)
+
+
+def test_saving_does_not_wait_for_a_library_that_is_being_loaded(run_shell, with_torch, tmp_path):
+    source = """
+        void *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
+        unsigned sleep(unsigned);
+        __attribute__((constructor)) void load(void) {
+            void *own = PyEval_SaveThread();
+            sleep(3);
+            PyEval_RestoreThread(own);
+        }
+    """
+    command = ["cc", "-shared", "-fPIC", write(tmp_path / "slow.c", source), "-o", "slow.so"]
+    subprocess.run(command, check=True, cwd=tmp_path)
+    with_torch("torch.is_available(); launch(); time.sleep(3); ctypes.CDLL('./slow.so'); launch()")
+    done, (trace,) = run_shell("timeout -s KILL 30 $PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace)) == ("0\n", {"left": 2})
+
+
+def test_an_exit_from_c_keeps_its_status_beside_a_subinterpreter(run_shell, with_torch):
+    name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
+    with_torch(f"""
+        torch.is_available()
+        launch()
+        other = __import__({name!r}).create()
+        ctypes.CDLL(None).exit(3)
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace)) == ("3\n", {"left": 1})
+
+
+def test_recording_outlasts_a_forked_thread_that_began_it(run_shell, with_torch):
+    with_torch("""
+        def go_on():
+            time.sleep(1)
+            launch()
+            os._exit(0)
+
+        def fork():
+            if os.fork():
+                os.wait()
+            else:
+                torch.is_available()
+                launch()
+                threading.Thread(target=go_on).start()
+
+        (thread := threading.Thread(target=fork)).start()
+        thread.join()
+    """)
+    _, (trace,) = run_shell("$PYTHON main.py")
+    assert counts(trace) == {"left": 2}

@@ -1,0 +1,104 @@
+"""The injected library records a Python until its agent can start."""
+
+import shutil
+
+import pytest
+
+import cuda_monitor as cm
+from cuda_monitor import formats
+from cuda_monitor.cli import main
+from cuda_monitor.cli.agent.recorder import EARLY_CONTEXT
+from tests.cli.support import counts, write
+from tests.synthetic import T0, Builder
+
+BESIDE_A_THREAD = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+
+
+def by_start(traces):
+    return sorted(traces, key=lambda trace: trace.kernels.start.min())
+
+
+@pytest.mark.parametrize("has_framework", [True, False])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "{beside}; {extension}.work()",
+        "(thread := threading.Thread(target=lambda: {extension}.work())).start(); thread.join()",
+        "{extension}.work_on_own_thread()",
+        "os.environ['EAGER'] = '1'; {extension}",
+    ],
+    ids=["with the GIL", "aside", "on a native thread", "as it loads"],
+)
+def test_the_library_records_until_the_agent_can_start(
+    run_shell, with_torch, extension, tmp_path, first, has_framework
+):
+    with_torch(f"{first.format(beside=BESIDE_A_THREAD, extension=extension)}; launch()")
+    if not has_framework:
+        write(tmp_path / "main.py", (tmp_path / "main.py").read_text().replace(", torch", ""))
+    done, traces = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    early, late = by_start(traces)
+    assert (counts(early), counts(late)) == ({"right": 1}, {"left": 1})
+    assert late.api_calls.origin_id.all()
+    assert [(each.health.notes, each.info.finished) for each in traces] == [((), True)] * 2
+    assert done.stderr.count("\n") == 1
+
+
+def test_the_library_keeps_a_process_whose_threads_go_on_launching(
+    run_shell, with_torch, extension
+):
+    with_torch(f"""
+        {BESIDE_A_THREAD}
+        {extension}.leave_a_thread_working()
+        torch.init()
+        launch()
+        {extension}.join()
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace), trace.health.ok) == ({"right": 1, "busy": 3000, "left": 1}, True)
+    assert done.stderr.count("gets no Python lines") == 1
+
+
+def test_the_two_traces_of_a_process_are_read_as_one(run_shell, with_torch, extension, tmp_path):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work(); launch()")
+    run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    job, archive = tmp_path / "job", tmp_path / "both.zip"
+    assert main(["export", str(job), str(archive)]) == 0
+    assert counts(cm.load(job)) == counts(cm.load(archive)) == {"right": 1, "left": 1}
+    first = min(job.iterdir())
+    shutil.copytree(first, f"{first}-3")
+    with pytest.raises(cm.TraceFormatError, match="holds 3 traces"):
+        cm.load(job)
+
+
+def test_a_first_trace_with_only_calls_is_joined_too(cli, tmp_path):
+    early, late = (
+        Builder(host="host", pid=7, start=T0 + start, end=T0 + start + 100) for start in (0, 200)
+    )
+    early.call("cudaMalloc", 10, 20)
+    late.kernel("work", 220, 230, launch=210)
+    formats.save(early.tables(), tmp_path / "job/host-7-2")
+    formats.save(late.tables(), tmp_path / "job/host-7")
+    assert cli("export", "job", "both.zip").code == 0
+    both = cm.load("both.zip")
+    assert (counts(both), len(both.api_calls)) == ({"work": 1}, 2)
+    assert cli("diff", "job", "job").code == cli("report", "job").code == 0
+
+
+def test_an_agent_that_took_over_saves_at_a_signal(run_shell, with_torch, extension):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work(); launch(); os.kill(os.getpid(), 15)")
+    done, traces = run_shell("$PYTHON main.py; echo $?", STANDIN_NO_CONTEXT="1")
+    assert [counts(trace) for trace in by_start(traces)] == [{"right": 1}, {"left": 1}]
+    assert done.stdout == "143\n"
+
+
+def test_the_library_stands_in_for_no_call_of_a_framework(run_shell, with_torch):
+    with_torch(f"{BESIDE_A_THREAD}; torch.count_devices(); launch()")
+    _, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace), trace.info.records) == ({"left": 1}, "v2")
+
+
+def test_a_process_whose_only_work_came_before_the_start_says_so(run_shell, with_torch, extension):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work()")
+    done, traces = run_shell("$PYTHON main.py", "--preset=graph", STANDIN_NO_CONTEXT="1")
+    assert not traces
+    assert EARLY_CONTEXT in done.stderr
