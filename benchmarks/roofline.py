@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import cuda_monitor as cm
-from cuda_monitor.analysis.occupancy import LIMITS, WARP, blocks_that_fit
+from cuda_monitor.analysis.multiprocessors import LIMITS, WARP, blocks_that_fit
 from cuda_monitor.analysis.roofline.cost import MATRIX_FAMILIES
 
 LAUNCHES = 20_000

@@ -18,4 +18,8 @@ static void *cm_driver_function(const char *name) {
 #define CM_TEXT(name) #name
 #define CM_DRIVER(name) ((__typeof__(&name))cm_driver_function(CM_TEXT(name)))
 
+/* A callback must not wait for the loader, so its calls are looked up beforehand. */
+#define CM_DECLARE(name) static __typeof__(&name) cm_##name;
+#define CM_LOOK_UP(name) cm_##name = CM_DRIVER(name);
+
 #endif

@@ -17,6 +17,7 @@ cdef extern from "cuda_monitor/_native/driver.h" nogil:
         CU_STREAM_CAPTURE_MODE_RELAXED
     ctypedef enum CUdevice_attribute:
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
         CU_DEVICE_ATTRIBUTE_CLOCK_RATE
@@ -84,6 +85,16 @@ def describe(int ordinal):
     cdef size_t bandwidth = 2000ULL * memory_khz * bits // 8  # Memory moves data twice a cycle.
     text = name.decode("utf-8", "replace")
     return text, processors, memory, f"{major}.{minor}", bandwidth, 1000ULL * khz
+
+
+def resident_threads(int ordinal):
+    """How many threads a device can hold at once, or 0."""
+    cdef int device = 0, processors = 0, threads = 0
+    with nogil:
+        get_device(&device, ordinal)
+        get_attribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)
+        get_attribute(&threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, device)
+    return processors * threads
 
 
 def pci_address(int ordinal):

@@ -139,7 +139,7 @@ class Quirk(QuirkFacts, Enum):
         NEWEST,
         "A callback that calls the driver crashes its thread later, if any callback has been turned"
         " off since the outer call began.",
-        "A replay gets no marker while this package changes callbacks. Another tool's shared"
+        "Ours makes no such call while this package changes callbacks. Another tool's shared"
         " subscriber is not guarded.",
     )
     GRAPH_MODE_STICKS = (
@@ -161,6 +161,12 @@ class Quirk(QuirkFacts, Enum):
         " conditional node that was instantiated before CUPTI was attached.",
         "A marker tells when such a replay ended. The time that no record covers becomes"
         " `graph_trace` rows, and `health` says so.",
+    )
+    NO_STACK_FRAMES = (
+        OLDEST,
+        NEWEST,
+        "The kernel field `local_memory_per_thread` leaves out the stack frame, where spills go.",
+        "The driver is asked at a function's first launch, and `occupancy()` has the result.",
     )
     WHOLE_GRAPH_STALL = (
         26,

@@ -20,6 +20,7 @@ from cuda_monitor.cupti import _driver, library
 from cuda_monitor.recording import instruments, process
 from cuda_monitor.recording.batches import held, spill
 from cuda_monitor.recording.batches.builder import BatchBuilder, SelectionDecoder
+from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import nvtx
 from cuda_monitor.recording.interrupts import (
     INTERRUPTED_WAIT,
@@ -252,23 +253,26 @@ class Recording:
                 known, member.total_health = member.total_health, member.total_health + batch.health
             if member.total_health != known and not batch.health.ok:
                 member.warn_once(str(batch.health), has_dropped=bool(batch.health.dropped))
-            info = self._info(batch, now)
+            info = self._info(batch, draft)
             self._batch_began = now
             return builder.with_launchers(replace(batch, info=info), is_last=draft.is_last)
 
-    def _info(self, batch: Tables, now: int) -> Info:
+    def _info(self, batch: Tables, draft: Draft) -> Info:
         names, workers = process.threads(process.thread_ids(batch))
         cupti = library.load()
         return Info(
             records=self.member.records,
             cupti_version=cupti.version,
             cupti_path=cupti.path,
-            devices=process.devices(),
+            devices=tuple(
+                replace(device, reservations=draft.reservations.get(device.id, ()))
+                for device in process.devices()
+            ),
             host=os.uname().nodename,
             pid=os.getpid(),
             rank=process.rank(),
             start=self._batch_began,
-            end=now,
+            end=draft.now,
             thread_names=names,
             worker_threads=workers,
             world_size=process.world_size(),

@@ -7,6 +7,16 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
+class Reservation:
+    """The driver's own part of every thread's local memory, in the kernels of some period."""
+
+    bytes: int
+    first: int
+    """When the first kernel that showed it began."""
+    last: int
+
+
+@dataclass(frozen=True)
 class Device:
     """A GPU. A number that the source did not give is 0."""
 
@@ -18,6 +28,7 @@ class Device:
     memory_bytes_per_s: int = 0
     clock_hz: int = 0
     """That of its multiprocessors, at their peak."""
+    reservations: tuple[Reservation, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

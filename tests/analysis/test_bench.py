@@ -37,9 +37,10 @@ def test_calls_hold_their_own_work_without_gaps_or_markers():
     assert calls.work[["name", "launches_per_call", "per_call_ns"]].tolist() == expected
 
 
-def test_the_last_turn_tells_a_small_frame_from_the_drivers_part_and_is_not_timed():
+def test_the_empty_kernels_tell_a_small_frame_from_the_drivers_part_and_are_not_timed():
     b = Builder(devices=(H100,))
     launch(b, "warm-up", 1, 10, 20, local=-352)
+    launch(b, "empty", 2, 30, 40)
     for start, name, local in ((100, "framed", 32), (200, "empty", 0)):
         b.memset(start, start + 10, bytes=MARKER)
         launch(b, name, start // 10, start + 20, start + 50, local=local)

@@ -30,13 +30,13 @@ def one(device=H100, **resources):
     return b.trace().occupancy()[0]
 
 
-def findings(name="mine", duration=1_000_000, **resources):
+def findings(name="mine", duration=1_000_000, other=0, **resources):
     b = Builder(devices=(H100,))
     for step in range(10):
         called, start = 1_000 + 100 * step, 10_000 + 2_000_000 * step
         b.scope("step", called - 10, called + 50)
         launch(b, name, called, start, start + duration, **resources)
-        launch(b, "other", called + 10, start + duration, start + 2_000_000)
+        launch(b, "other", called + 10, start + duration, start + 2_000_000, local=other)
     return {each.rule: each for each in b.trace().advice()}
 
 
@@ -95,19 +95,9 @@ def test_a_spill_is_found_from_the_total_of_local_memory():
     assert found["register_spill"].per_step_ns == pytest.approx(990_000 * 2640 / 3660, rel=0.02)
 
 
-def test_what_the_driver_comes_to_reserve_is_no_kernels_own():
-    b = Builder(devices=(H100,))
-    before = [("early", -352), ("framed", -320), ("early", -352)]
-    after = [("early", 0), ("late", 0), ("framed", 32), ("late", 0), ("framed", 32)]
-    for number, (name, local) in enumerate([*before, *after], 1):
-        launch(b, name, 10 * number, 1_000 * number, 1_000 * number + 100, local=local)
-    found = sorted(b.trace().occupancy()[["name", "count", "local_bytes"]].tolist())
-    assert found == [("early", 3, 0), ("framed", 3, 32), ("late", 2, 0)]
-
-
-def test_a_spill_shows_even_if_no_other_kernel_ran():
-    assert 2500 < one(registers=255, local=2640).local_bytes <= 2640
-    assert one(registers=255).local_bytes == 0
+def test_a_spill_is_found_even_if_every_kernel_has_a_frame():
+    evidence = findings(registers=255, local=2640, other=32)["register_spill"].evidence
+    assert "at least 2.61 kB of local" in evidence
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@
 
 CUresult standin_sticky_error;
 cuuint64_t standin_graph_flags;
-unsigned long long standin_buffer_id, standin_allocations;
+unsigned long long standin_buffer_id, standin_allocations, standin_function_questions;
 static int initialised;
 static __thread int pushed;
 
@@ -47,7 +47,22 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { ANSWER(*bytes = 1 <<
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ANSWER(*value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT       ? 132
                     : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
-                                                                                : 0);
+                    : attribute == CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR ? 2048
+                                                                                      : 0);
+}
+
+/* A function's handle holds its local size, and in its lowest bit, whether it is a library's. */
+static CUresult local_size(int *size, size_t handle, int is_of_library) {
+    standin_function_questions++;
+    if (!handle || (handle & 1) != is_of_library) return CUDA_ERROR_INVALID_HANDLE;
+    ANSWER(*size = (handle & 0xFFFF) >> 1);
+}
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
+    return local_size(value, (size_t)function, 0);
+}
+CUresult cuKernelGetAttribute(int *value, CUfunction_attribute attribute, CUkernel kernel,
+                              CUdevice device) {
+    return local_size(value, (size_t)kernel, 1);
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
@@ -58,6 +73,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 }
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { ANSWER(0); }
 CUresult cuCtxGetCurrent(CUcontext *context) { ANSWER(*context = pushed ? PRIMARY : NULL); }
+CUresult cuCtxGetDevice(CUdevice *device) {
+    if (getenv("STANDIN_NO_CONTEXT")) return CUDA_ERROR_INVALID_CONTEXT;
+    ANSWER(*device = 0);
+}
 CUresult cuCtxPushCurrent(CUcontext context) { ANSWER(pushed++); }
 CUresult cuCtxPopCurrent(CUcontext *context) { ANSWER((pushed--, *context = PRIMARY)); }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 1024, standin_sticky_error; }

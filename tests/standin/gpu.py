@@ -48,6 +48,7 @@ class Work(ctypes.Structure):
         *((name, c_uint64) for name in ("device", "stream", "grid", "block", "bytes", "copy_kind")),
         *((name, c_uint64) for name in ("graph", "null_stream", "runtime", "driver")),
         *((name, c_uint64) for name in ("linger_us", "return_us", "hidden_ns", "body_turns")),
+        ("local_total", c_uint64),
         *((name, c_void_p) for name in ("runtime_name", "driver_name", "name", "recorded_name")),
     )
 

@@ -109,6 +109,7 @@ static void describe(const Event *event, uint64_t thread, uint64_t *values, void
         SET(KERNEL_FIELD_BLOCK_Y, blockY, 1);
         SET(KERNEL_FIELD_BLOCK_Z, blockZ, 1);
         SET(KERNEL_FIELD_REGISTERS_PER_THREAD, registersPerThread, 32);
+        SET(KERNEL_FIELD_LOCAL_MEMORY_TOTAL, localMemoryTotal_v2, event->local_total);
         SET(KERNEL_FIELD_CACHE_CONFIG_REQUESTED, cacheConfig.config.requested, 1);
         SET(KERNEL_FIELD_CACHE_CONFIG_EXECUTED, cacheConfig.config.executed, 2);
     } else if (event->kind == KIND(MEMCPY)) {

@@ -43,7 +43,7 @@ typedef struct {
 /* A record before it has a layout. */
 typedef struct {
     CUpti_ActivityKind kind;
-    uint64_t start, end, correlation, bytes, id;
+    uint64_t start, end, correlation, bytes, id, local_total;
     uint32_t device, stream, graph, grid, block, flags, cbid, copy_kind;
     const char *name;
     bool running; /* Unfinished until the clock reaches `end`. */

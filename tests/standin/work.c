@@ -12,10 +12,11 @@ typedef struct {
 /* What Python asks for. With no `runtime` call it is the driver's alone, and so on. */
 typedef struct {
     uint64_t kind, count, nodes, duration, running, device, stream, grid, block, bytes, copy_kind;
-    uint64_t graph, null_stream; /* These two are the parameters of a graph launch. */
+    uint64_t graph, null_stream; /* The parameters of a launch. A kernel's first is its function. */
     uint64_t runtime, driver, linger_us, return_us;
     /* After its first node a graph has one that CUPTI misses, or whose body it records. */
     uint64_t hidden_ns, body_turns;
+    uint64_t local_total;
     const char *runtime_name, *driver_name, *name, *recorded_name;
 } Work;
 
@@ -70,6 +71,7 @@ static void run_on_gpu(const Work *work, uint64_t correlation) {
         .grid = work->grid,
         .block = work->block,
         .bytes = work->bytes,
+        .local_total = work->local_total,
         .copy_kind = work->copy_kind,
         .name = work->recorded_name,
         .running = work->running,

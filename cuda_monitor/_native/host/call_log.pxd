@@ -12,6 +12,7 @@ cdef void log_call(
 cdef void log_marked_replay(
     QueueState* queue, uint32_t correlation_id, uint32_t graph_id, size_t graph, uint32_t suspicion
 ) noexcept nogil
+cdef void log_stack_frame(QueueState* queue, uint32_t correlation_id, size_t size) noexcept nogil
 cdef void log_nvtx_start(QueueState* queue, uint64_t range_id) noexcept nogil
 cdef void log_operator(const OpenOperator* opened) noexcept nogil
 cdef void log_tensor(

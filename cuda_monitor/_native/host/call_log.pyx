@@ -34,6 +34,7 @@ cdef enum:
     THREAD_SLOTS = 512
     LARGEST_RECORD = 64
     # A logged call has the kind of CUPTI's own record of it. These are clear of CUPTI's kinds.
+    STACK_FRAME = 122
     COLLECTIVE_LAUNCH = 123
     OPERATOR_CALL = 124
     TENSOR_EVENT = 125
@@ -89,6 +90,12 @@ cdef struct MarkedReplay:
     uint64_t graph
     uint32_t graph_id
     uint32_t suspicion
+
+
+cdef struct StackFrame:
+    uint32_t kind
+    uint32_t correlation_id
+    uint64_t size  # So wide that the next record is aligned.
 
 
 cdef struct NvtxStart:
@@ -192,6 +199,11 @@ cdef void log_marked_replay(
     append(queue, &replay, sizeof(replay))
 
 
+cdef void log_stack_frame(QueueState* queue, uint32_t correlation_id, size_t size) noexcept nogil:
+    cdef StackFrame frame = StackFrame(STACK_FRAME, correlation_id, size)
+    append(queue, &frame, sizeof(frame))
+
+
 cdef void log_nvtx_start(QueueState* queue, uint64_t range_id) noexcept nogil:
     cdef NvtxStart start = NvtxStart(NVTX_START, range_id)
     append(queue, &start, sizeof(start))
@@ -275,6 +287,7 @@ TABLES = {
         ("launched", "<i8"), ("graph", "<u8"), ("correlation_id", "<u8"), ("graph_id", "<u4"),
         ("suspicion", "<u4"),
     )),
+    "stack_frames": (STACK_FRAME, (("correlation_id", "<u4"), ("bytes", "<u8"))),
     "nvtx_starts": (NVTX_START, (("id", "<u8"),)),
     "operators": (OPERATOR_CALL, (
         ("start", "<i8"), ("end", "<i8"), ("thread_id", "<u8"), ("name_id", "<u4"),
@@ -296,6 +309,7 @@ TABLES = {
 cdef bytes whole_layout():
     cdef LoggedCall call
     cdef MarkedReplay replay
+    cdef StackFrame frame
     cdef NvtxStart start
     cdef OperatorCall operator
     cdef TensorEvent tensor
@@ -345,10 +359,12 @@ cdef bytes whole_layout():
         member(&replay, &replay.graph_id, 4),
         member(&replay, &replay.suspicion, 4),
     ]
+    frame_fields = [member(&frame, &frame.correlation_id, 4), member(&frame, &frame.size, 8)]
     return array("I", [
         *kind_layout(abi.CUPTI_ACTIVITY_KIND_RUNTIME, sizeof(call), call_fields),
         *kind_layout(abi.CUPTI_ACTIVITY_KIND_DRIVER, sizeof(call), call_fields),
         *kind_layout(MARKED_REPLAY, sizeof(replay), dict(enumerate(replay_fields))),
+        *kind_layout(STACK_FRAME, sizeof(frame), dict(enumerate(frame_fields))),
         *kind_layout(NVTX_START, sizeof(start), {0: member(&start, &start.id, 8)}),
         *kind_layout(OPERATOR_CALL, sizeof(operator), dict(enumerate(operator_fields))),
         *kind_layout(TENSOR_EVENT, sizeof(tensor), dict(enumerate(tensor_fields))),

@@ -22,6 +22,7 @@ from cuda_monitor._native.workarounds cimport (
     old_graphs,
     own_calls,
     replay_markers,
+    stack_frames,
     stale_names,
 )
 from cuda_monitor._native.workarounds.quiesce cimport quiesce
@@ -61,6 +62,7 @@ cdef struct WorkaroundState:
     size_t saw_launch
     size_t is_noting_names
     size_t marks_replays
+    size_t asks_for_frames
     old_graphs.OldGraphGuard old_graph_guard
 
 
@@ -84,6 +86,7 @@ cdef void on_driver_call(
     cdef WorkaroundState* state = &states[queue.index]
     cdef uint8_t role = state.roles[cbid] if cbid < DRIVER_CALLS else OTHER_CALL
     cdef bint is_about_graph = role == INSTANTIATION or role >= GRAPH_LAUNCH
+    cdef bint asks_for_frame = role == KERNEL_LAUNCH and atomic_get(&state.asks_for_frames)
     cdef bint passes = cbid < DRIVER_CALLS and state.passes_barrier[cbid]
     if role >= KERNEL_LAUNCH and not atomic_get(&state.saw_launch):
         atomic_set(&state.saw_launch, True)
@@ -93,7 +96,7 @@ cdef void on_driver_call(
             pass_barrier(state, True)
             if role >= MODULE_CHANGE and atomic_get(&flush_guards):
                 driver_barrier.barrier_await(role == MODULE_CHANGE)
-        if is_about_graph:
+        if is_about_graph or asks_for_frame:
             own_calls.note_entry()
         if role == KERNEL_LAUNCH and atomic_get(&state.is_noting_names):
             stale_names.note_name(call.correlationId, call.symbolName)
@@ -106,6 +109,8 @@ cdef void on_driver_call(
     else:
         if is_about_graph:
             follow_graph(queue, role, call)
+        elif asks_for_frame:
+            stack_frames.ask_if_due(queue, cbid, call)
         if passes:
             pass_barrier(state, False)
 
@@ -217,6 +222,7 @@ cdef class Workarounds:
         atomic_set(&self.state.saw_launch, False)
         atomic_set(&self.state.is_noting_names, False)
         atomic_set(&self.state.marks_replays, False)
+        atomic_set(&self.state.asks_for_frames, False)
         old_graphs.forget_graphs(&self.state.old_graph_guard)
         if self.has_subscriber:
             stale_names.end_using_names()
@@ -268,6 +274,14 @@ cdef class Workarounds:
     @property
     def has_marked_replays(self):
         return self.has_subscriber and replay_markers.has_marked()
+
+    # Quirk.NO_STACK_FRAMES
+
+    def ask_for_frames(self, bint on):
+        """Whether to ask the driver about the functions that are launched, beginning afresh."""
+        if on:
+            stack_frames.prepare_asking(self.queue.live())
+        atomic_set(&self.state.asks_for_frames, on)
 
     # Quirk.WALL_CLOCK_STEPS
 

@@ -30,8 +30,6 @@ cdef extern from "cuda_monitor/_native/driver.h" nogil:
         X(cuThreadExchangeStreamCaptureMode) X(cuMemAlloc) X(cuPointerGetAttribute) \\
         X(cuMemsetD8Async) X(cuGraphGetNodes) X(cuGraphNodeGetType) \\
         X(cuGraphChildGraphNodeGetGraph)
-    #define CM_DECLARE(name) static __typeof__(&name) cm_##name;
-    #define CM_LOOK_UP(name) cm_##name = CM_DRIVER(name);
     CM_MARKER_CALLS(CM_DECLARE)
     static void cm_look_up_marker_calls(void) { CM_MARKER_CALLS(CM_LOOK_UP) }
     """

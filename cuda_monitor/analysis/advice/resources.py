@@ -11,14 +11,10 @@ import numpy as np
 from cuda_monitor.analysis.advice.scene import Fault, Scene
 from cuda_monitor.analysis.columns import Column, sums, where
 from cuda_monitor.analysis.critical_path.dependencies import Delays
+from cuda_monitor.analysis.multiprocessors import WARP, has_no_registers_left
 from cuda_monitor.analysis.name_patterns import named
 from cuda_monitor.analysis.names import short_name
-from cuda_monitor.analysis.occupancy import (
-    WARP,
-    has_no_registers_left,
-    has_resources,
-    launch_groups,
-)
+from cuda_monitor.analysis.occupancy import has_resources, launch_groups
 from cuda_monitor.analysis.units import counted, size
 from cuda_monitor.analysis.work import COMMUNICATION, timed
 from cuda_monitor.tables import Rows
@@ -67,16 +63,16 @@ def remarks(launch: Rows) -> list[str]:
 
 
 def _spilled_share(rows: Rows) -> Column:
-    local, registers = rows["local_bytes"], rows["registers"]
+    local, registers = rows["least_local_bytes"], rows["registers"]
     is_full = has_no_registers_left(registers, rows["threads"])
     is_spilled = local >= np.where(is_full, _SMALL_FRAME, _LARGE_FRAME)
     return np.where(is_spilled, local / (local + 4 * registers.clip(1)), 0)
 
 
 def _describe_spill(row: np.void) -> tuple[str, str]:
+    local = ("at least " if np.isnan(row["local_bytes"]) else "") + size(row["least_local_bytes"])
     return (
-        f"{counted(row['registers'], 'register')} and {size(row['local_bytes'])} of local"
-        " memory a thread",
+        f"{counted(row['registers'], 'register')} and {local} of local memory a thread",
         "Give each thread less to hold: smaller tiles, less unrolling, or more warps a block"
         " (num_warps in Triton). An array that is indexed by a variable is local memory too.",
     )
@@ -84,7 +80,7 @@ def _describe_spill(row: np.void) -> tuple[str, str]:
 
 def _unoccupied_share(rows: Rows) -> Column:
     fraction = rows["occupancy_fraction"]
-    is_low = (fraction < _ENOUGH) & (rows["waves"] > 1) & ~(rows["local_bytes"] >= _SMALL_FRAME)
+    is_low = (fraction < _ENOUGH) & (rows["waves"] > 1) & (rows["least_local_bytes"] < _SMALL_FRAME)
     has_few = rows["resident_blocks"] * np.ceil(rows["threads"] / WARP) < _FEWEST_WARPS
     is_low &= (rows["shared_bytes"] < _TILES_BYTES) | has_few
     return np.where(is_low, np.minimum(1 - fraction / _ENOUGH, 0.5), 0)

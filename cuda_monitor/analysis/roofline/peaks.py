@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cuda_monitor.analysis.columns import has
-from cuda_monitor.analysis.occupancy import LIMITS
+from cuda_monitor.analysis.multiprocessors import LIMITS
 from cuda_monitor.analysis.roofline.cost import MATRIX_FAMILIES
 from cuda_monitor.tables import Device, Tables
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.tables import Health, Info, Rows, Strings, StringsBuilder, Tables, schema
 from cuda_monitor.tables.container import in_time_order, join
+from cuda_monitor.tables.info import Reservation
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Draft:
     """Rows that explain the batch's own."""
     node_labels: Rows | None = None
     """Read it through `replayed_nodes.labels`."""
+    reservations: dict[int, tuple[Reservation, ...]] = field(default_factory=dict)
+    """By device, since the recording began."""
     now: int = 0
     has_v2_records: bool = False
     is_last: bool = False

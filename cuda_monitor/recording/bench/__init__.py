@@ -104,12 +104,14 @@ def bench(
             call()
         with Separator(cold_l2) as separator, ClockReadings(separator.bus_ids()) as clocks:
             turns, seconds = [], _SECONDS_WITH_METRICS if metrics else _SECONDS
+            if is_alone:  # Another monitor's trace must get no kernels of ours.
+                separator.launch_empty_kernels()
             for number in _turns(len(calls), repeat, seconds):
                 separator.mark()
                 calls[number]()
                 clocks.read()
                 turns.append(number)
-            if is_alone:  # Another monitor's trace must get no kernels of ours.
+            if is_alone:
                 separator.mark()
                 separator.launch_empty_kernels()
                 turns.append(NO_FUNCTION)

@@ -89,7 +89,7 @@ class Separator:
             self._call("cuCtxSynchronize")
 
     def launch_empty_kernels(self) -> None:
-        """Their records show the local memory that every kernel has, from which spills are told."""
+        """They show the local memory that every kernel has, which tells a graph's spills."""
         for context in self._devices.values():
             with self._inside(context), suppress(UnavailableError):  # It needs the PTX compiler.
                 self._call(

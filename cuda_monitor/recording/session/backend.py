@@ -22,7 +22,7 @@ from cuda_monitor.cupti._enums import ActivityAttr, ActivityKind
 from cuda_monitor.cupti._records import FAMILY_OF
 from cuda_monitor.cupti._values import ignoring_cupti_errors
 from cuda_monitor.cupti.quirks import Quirk
-from cuda_monitor.recording.selection import Selection
+from cuda_monitor.recording.selection import Choice, Selection
 from cuda_monitor.recording.session import fitting
 from cuda_monitor.recording.session.callbacks import Callbacks
 from cuda_monitor.recording.session.member import Member
@@ -338,6 +338,10 @@ class Backend(ABC):
                 essential_calls=bool(logged),
                 all_calls=any(selection.all_calls for selection in logged),
                 nvtx_starts=any("ranges" in selection.instruments for selection in selections),
+                stack_frames=any(
+                    "local_memory_total" in selection.tables.get("kernels", Choice()).columns
+                    for selection in selections
+                ),
             )
 
     def _filter_calls(self) -> None:

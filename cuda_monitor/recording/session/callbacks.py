@@ -48,7 +48,7 @@ class Callbacks:
         self._on: dict[ActivityKind, set[int]] = {kind: set() for kind in _calls.DOMAINS}
         self._logs_essential_calls = self._logs_all_calls = self._logs_nvtx_starts = False
         self._is_pausing = self._guards_graphs = self._follows_graphs = self._was_used = False
-        self._follows_captures = False
+        self._follows_captures = self._asks_for_frames = False
         # These calls pass the barrier all the time. Launches pass it during a pause as well.
         self._barrier_calls: frozenset[int] = frozenset()
         if Quirk.DISABLE_DEADLOCK in self._quirks:
@@ -107,11 +107,15 @@ class Callbacks:
         self._guards_graphs = False
         self._update_calls()
 
-    def log(self, *, essential_calls: bool, all_calls: bool, nvtx_starts: bool) -> None:
+    def log(
+        self, *, essential_calls: bool, all_calls: bool, nvtx_starts: bool, stack_frames: bool
+    ) -> None:
         """Choose what goes into the call log."""
         if essential_calls and not self._logs_essential_calls:
             autograd.note_gap()
         self._logs_essential_calls, self._logs_all_calls = essential_calls, all_calls
+        self._asks_for_frames = stack_frames
+        self._workarounds.ask_for_frames(stack_frames)
         self._callback.log_calls(essential_calls or all_calls)
         self._update_calls()
         if nvtx_starts != self._logs_nvtx_starts:
@@ -183,7 +187,7 @@ class Callbacks:
                 wanted |= _calls.graph_launches() | _calls.instantiations()
             if self._follows_captures:
                 wanted.update(captures.DRIVER_CALLBACKS)
-            if is_noting_names:
+            if is_noting_names or self._asks_for_frames:
                 wanted |= _calls.kernel_launches()
         return wanted
 

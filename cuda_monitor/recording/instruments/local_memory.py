@@ -1,0 +1,52 @@
+"""The instrument that learns how much of each kernel's local memory is the driver's own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cuda_monitor.cupti import _driver
+from cuda_monitor.recording.batches import spill
+from cuda_monitor.recording.batches.draft import Draft
+from cuda_monitor.recording.instruments import Instrument
+from cuda_monitor.tables.info import Reservation
+
+_NEEDED = {"start", "device_id", "correlation_id", "local_memory_total"}
+_ALIGNMENT = 16
+_MOST_WAITING = 4096
+"""A launch that a graph captures has an answer, but never a kernel."""
+
+
+@dataclass(eq=False)
+class LocalMemoryInstrument(Instrument):
+    """It subtracts the driver's answers from the totals in the same launches' records."""
+
+    _waiting: dict[int, int] = field(default_factory=dict)
+    """The answers whose kernels have yet to come, by the low 32 bits of their correlation ids."""
+    _found: dict[int, dict[int, Reservation]] = field(default_factory=dict)
+    """By device and size."""
+
+    def take(self, draft: Draft) -> None:
+        kernels = draft.arrays.get("kernels")
+        if kernels is None or not set(kernels.dtype.names or ()) >= _NEEDED:
+            return
+        self._waiting.update(draft.logged["stack_frames"].tolist())
+        wanted = np.array(list(self._waiting), np.uint32)
+        for chunk in spill.chunks(kernels) if self._waiting else ():
+            ids = chunk["correlation_id"].astype(np.uint32)
+            early = np.flatnonzero(ids <= wanted.max())  # Most functions are asked about once.
+            for index in early[np.isin(ids[early], wanted)].tolist():
+                if (own := self._waiting.pop(int(ids[index]), None)) is not None:
+                    self._note(chunk[index], own)
+        self._waiting = dict(list(self._waiting.items())[-_MOST_WAITING:])
+        draft.reservations = {device: (*each.values(),) for device, each in self._found.items()}
+
+    def _note(self, kernel: np.void, own: int) -> None:
+        device, start = int(kernel["device_id"]), int(kernel["start"])
+        threads, total = _driver.resident_threads(device), int(kernel["local_memory_total"])
+        if threads and total % threads == 0 and total // threads >= own:
+            size = (total // threads - own) // _ALIGNMENT * _ALIGNMENT
+            found = self._found.setdefault(device, {})
+            known = found.get(size, Reservation(size, start, start))
+            found[size] = Reservation(size, min(known.first, start), max(known.last, start))
