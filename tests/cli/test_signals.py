@@ -193,11 +193,21 @@ def test_a_gpu_that_hangs_does_not_keep_the_process_alive(job, tmp_path):
     assert (len(trace.kernels), trace.health.incomplete, trace.info.finished) == (5, 1, True)
 
 
-def test_a_native_call_that_keeps_the_gil_does_not_keep_the_process_alive(job, tmp_path):
+def test_a_native_call_that_keeps_the_gil_lends_it_for_the_save(job, tmp_path):
+    launcher = job.start(wait="gpu.launch(count=2); deadlock(ctypes.PyDLL(None))")
+    time.sleep(0.5)
+    os.kill(launcher, signal.SIGTERM)
+    assert job.end() == (-signal.SIGTERM, "")
+    trace = cm.load(tmp_path / "job")
+    assert (len(trace.kernels), trace.info.finished) == (7, True)
+
+
+def test_a_gil_that_cannot_be_borrowed_does_not_keep_the_process_alive(job, tmp_path):
     wait = textwrap.dedent("""
         import glob
         while not glob.glob("job/*/kernels/part-*"):
             time.sleep(0.01)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
         ctypes.PyDLL(None).write(1, b"stuck\\n", 6)
         deadlock(ctypes.PyDLL(None))
     """)

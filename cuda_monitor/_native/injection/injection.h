@@ -158,8 +158,18 @@ void intern_clear(InternTable *);
 uint32_t current_stack(void);
 size_t spool_stacks(size_t from);
 
+/* imports.c */
+
+typedef struct {
+    const char *name;
+    void *target;
+} Redirection;
+
+void keep_redirecting(const Redirection *);
+
 /* endings.c */
 
+void redirect_endings(void);
 void guard_endings(void);
 void release_signals(void);
 
@@ -174,5 +184,10 @@ bool hand_over(void);
 /* python.c */
 
 bool is_left_to_python(bool is_nvtx);
+
+/* python_exit.c */
+
+void guard_python_exit(void);
+void save_agent(bool is_abrupt);
 
 #endif

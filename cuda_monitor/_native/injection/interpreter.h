@@ -13,7 +13,3 @@ bool holds_gil(void);
 bool is_framework_calling(void);
 bool send_errand(const char *function, int64_t patience);
 bool can_send_errands(void);
-
-/* python_exit.c */
-
-void guard_python_exit(void);

@@ -78,16 +78,17 @@ static bool start_within_driver(void) {
 static bool is_start_due(void) { return claim == BY_TRIGGER || claim == BY_LIBRARY_FOR_NOW; }
 
 /* Call without the GIL. */
-EXPORTED void cuda_monitor_start_early(void) {
+EXPORTED void cuda_monitor_start_early(int is_before_driver) {
+    const char *errand = is_before_driver ? "start_before_driver" : "start_after_driver";
     note_waiting_thread(true);
-    if (is_start_due() || claim == BY_AGENT) send_errand("start_after_driver", AGENT_PATIENCE_NS);
+    if (is_start_due() || claim == BY_AGENT) send_errand(errand, AGENT_PATIENCE_NS);
     note_waiting_thread(false);
 }
 
 static int on_return_to_python(void *unused) {
     if (claim == BY_LIBRARY_FOR_NOW && is_main_thread()) import_threading();
     PyThreadState *own = PYTHON(PyEval_SaveThread);
-    if (is_start_due()) cuda_monitor_start_early();
+    if (is_start_due()) cuda_monitor_start_early(false);
     PYTHON(PyEval_RestoreThread, own);
     return 0;
 }

@@ -1,13 +1,11 @@
-/* Has the agent save when C code calls `exit`, which runs none of Python's exit handlers.
+/* Has the agent save when C code calls `exit` or `_exit`, which run none of Python's exit handlers.
  *
  * Saving needs the static objects of several libraries, so it has to come before their destructors. */
 #include "interpreter.h"
 
 #include <signal.h>
 
-#define FINISH_PATIENCE_NS (20000 * MS)
-/* The main thread is held past the agent's wait for the GPU. But saving may need one of its locks. */
-#define HOLD_NS (12000 * MS)
+#define SECOND_EXIT_PATIENCE_NS (40000 * MS)
 /* A handler runs once, and each thread that calls `exit` has to meet one. */
 #define MOST_EXITING_THREADS 64
 
@@ -18,6 +16,7 @@ void __cxa_finalize(void *library);
 extern void *__libc_stack_end;
 
 static _Atomic pid_t guarded_process;
+static int (*_Atomic put_off_exit)(int is_abrupt); /* From `cli/agent/_termination.pyx`. */
 static atomic_bool is_exiting;
 static __thread bool skips_handlers;
 
@@ -27,29 +26,24 @@ static void wait_without_gil(int64_t nanoseconds) {
     if (own) PYTHON(PyEval_RestoreThread, own);
 }
 
-/* Otherwise the program would run on past its `exit`, and might end with another status. */
-static int hold_main_thread(void *unused) { return wait_without_gil(HOLD_NS), 0; }
-
-static void tell_of_loss(void) {
+/* Before `_exit`, this is safe in a signal handler. */
+void save_agent(bool is_abrupt) {
+    static const char loss[] =
+        "cuda-monitor: a process loses its last records, as Python could not run at its exit\n";
+    if (guarded_process != getpid() || put_off_exit(is_abrupt)) return;
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, NULL); /* A write that fails must not change the status. */
-    dprintf(STDERR_FILENO, "cuda-monitor: process %d loses its last records: a thread kept the GIL "
-                           "while another called exit\n", getpid());
+    guarded_process = 0;
+    if (write(STDERR_FILENO, loss, sizeof loss - 1)) {}
 }
 
 static void finish_agent(void *unused) {
     if (skips_handlers || guarded_process != getpid() || !has_recent_python()) return;
     skips_handlers = true;
-    if (atomic_exchange(&is_exiting, true)) { /* The first thread ends the process meanwhile. */
-        wait_without_gil(2 * FINISH_PATIENCE_NS);
-        return;
-    }
-    if (!is_main_thread()) PYTHON(Py_AddPendingCall, hold_main_thread, NULL);
-    PyThreadState *own = holds_gil() ? PYTHON(PyEval_SaveThread) : NULL;
-    if (can_send_errands()) send_errand("finish_agent", FINISH_PATIENCE_NS);
-    else tell_of_loss();
-    if (own) PYTHON(PyEval_RestoreThread, own);
+    /* The first thread ends the process while any other waits. */
+    if (atomic_exchange(&is_exiting, true)) wait_without_gil(SECOND_EXIT_PATIENCE_NS);
+    else save_agent(false);
 }
 
 /* In a forked child, the thread that forked has the main one's id, but ends as any other does. */
@@ -77,12 +71,14 @@ void guard_python_exit(void) {
 
 /* Other threads rely on exit handlers. The youngest runs first, so the agent calls this after each
  * save, which may have made static objects. `__cxa_finalize` takes the old ones off the list. */
-EXPORTED void cuda_monitor_guard_exit(void) {
+EXPORTED void cuda_monitor_guard_exit(int (*hook)(int)) {
     if (is_exiting) return;
     skips_handlers = true;
     __cxa_finalize(&guarded_process);
     skips_handlers = false;
+    put_off_exit = hook;
     guarded_process = getpid();
+    redirect_endings();
     for (int i = 0; i < MOST_EXITING_THREADS; i++)
         __cxa_atexit(finish_agent, NULL, &guarded_process);
 }

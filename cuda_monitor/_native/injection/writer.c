@@ -1,4 +1,4 @@
-/* The library's one thread. Ten times a second it flushes CUPTI and writes a segment. */
+/* The writing thread. Ten times a second it flushes CUPTI and writes a segment. */
 #include "injection.h"
 
 #include <fcntl.h>

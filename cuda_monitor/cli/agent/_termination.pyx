@@ -1,4 +1,4 @@
-"""Puts off a signal that would end the process, until its records have been saved.
+"""Puts off a signal or a C call that would end the process, until its records have been saved.
 
 The handler is native for two reasons. A Python handler never runs while the main thread is in a
 long native call. And the program would find it with `signal.getsignal`, and might call it from a
@@ -7,10 +7,12 @@ handler of its own that means to go on.
 
 from libc cimport errno
 from libc.signal cimport SIG_DFL, SIG_IGN, raise_, sig_atomic_t
+from libc.stdint cimport int64_t
 from posix.signal cimport (
     SA_ONSTACK,
     SA_RESTART,
     SA_SIGINFO,
+    SIG_BLOCK,
     SIG_UNBLOCK,
     sigaction,
     sigaction_t,
@@ -22,16 +24,28 @@ from posix.signal cimport (
 )
 from posix.time cimport nanosleep, timespec
 from posix.types cimport pid_t
-from posix.unistd cimport _exit, getpid
+from posix.unistd cimport _exit, getpid, usleep
+
+from cuda_monitor._native.host.gil_loan cimport holds_gil, keep_gil_moving, stop_borrowing
+from cuda_monitor._native.system cimport steady
 
 
 ctypedef int (*PendingCall)(void*) noexcept
 
-cdef extern from "Python.h":
-    int Py_AddPendingCall(PendingCall, void*) nogil
+cdef extern from "Python.h" nogil:
+    ctypedef struct PyThreadState
+    int Py_AddPendingCall(PendingCall, void*)
+    int Py_IsInitialized()
+    PyThreadState* PyEval_SaveThread()
+    void PyEval_RestoreThread(PyThreadState*)
 
-cdef extern from "<signal.h>":
+cdef extern from "<signal.h>" nogil:
     enum: NSIG
+    int sigisemptyset(const sigset_t*)
+
+cdef extern from "<sys/syscall.h>" nogil:
+    enum: SYS_gettid
+    long syscall(long)
 
 cdef extern from "<semaphore.h>" nogil:
     ctypedef struct sem_t:
@@ -42,10 +56,11 @@ cdef extern from "<semaphore.h>" nogil:
     int sem_wait(sem_t*)
 
 cdef enum:
-    # Saving needs the GIL. If a native call keeps it for this long, the process ends unsaved.
+    # Saving needs the GIL. If it cannot be had or borrowed for this long, the process ends unsaved.
     SECONDS_FOR_THE_GIL = 5
     # The program's main thread is paused for this long at most: saving may need one of its locks.
     SECONDS_OF_PAUSE = 5
+    SECONDS_OF_PAUSE_AT_EXIT = 12  # Launched work gets longer to finish then.
     SECONDS_IN_ALL = 20
 
 LONGEST_DELAY = SECONDS_IN_ALL
@@ -58,8 +73,9 @@ cdef volatile sig_atomic_t[NSIG] arrived
 cdef volatile pid_t[NSIG] senders
 cdef volatile pid_t guarded_process = 0  # A forked child has the handlers, but not the threads.
 cdef volatile sig_atomic_t fatal_signal = 0
+cdef volatile sig_atomic_t is_exit_waiting = 0, is_main_thread_exiting = 0
 cdef volatile sig_atomic_t python_runs = 0
-cdef sem_t any_arrival, fatal_arrival
+cdef sem_t any_arrival, fatal_arrival, any_ending
 cdef object may_pause = None
 
 
@@ -76,6 +92,7 @@ cdef void handle(int number, siginfo_t* info, void* context) noexcept nogil:
         if is_fatal and not fatal_signal:
             fatal_signal = number
             sem_post(&fatal_arrival)
+            sem_post(&any_ending)
             # This takes a lock of Python's, which the interrupted thread could in theory hold. The
             # line above has already made sure that the process ends even then.
             Py_AddPendingCall(pause_main_thread, NULL)
@@ -89,6 +106,42 @@ cdef void handle(int number, siginfo_t* info, void* context) noexcept nogil:
         (<DetailedHandler><void*>theirs.sa_sigaction)(number, info, context)
     else:
         (<SimpleHandler><void*>theirs.sa_handler)(number)
+
+
+cdef bint put_off_exit(bint is_abrupt) noexcept nogil:
+    """The injected library calls this before `exit`, or `_exit` if `is_abrupt`. False if unsaved.
+
+    `_exit` is often called by a signal handler, so this only wakes other threads, and waits.
+    """
+    global is_exit_waiting, is_main_thread_exiting
+    if guarded_process != getpid() or not Py_IsInitialized():
+        return True
+    cdef bint had_gil = holds_gil()
+    if had_gil and is_abrupt and may_be_in_handler():
+        return False  # The signal may have interrupted the interpreter.
+    cdef int64_t began = steady()
+    is_main_thread_exiting = syscall(SYS_gettid) == getpid()
+    is_exit_waiting = 1
+    sem_post(&any_ending)
+    cdef PyThreadState* own = PyEval_SaveThread() if had_gil else NULL
+    while guarded_process:
+        if (steady() - began) // 1_000_000_000 >= (
+            SECONDS_IN_ALL if python_runs else SECONDS_FOR_THE_GIL
+        ):
+            break
+        usleep(1000)
+    if had_gil and not is_abrupt:
+        PyEval_RestoreThread(own)
+    stop_borrowing()
+    return not guarded_process
+
+
+cdef bint may_be_in_handler() noexcept nogil:
+    """A signal is blocked while its handler runs."""
+    cdef sigset_t blocked
+    sigemptyset(&blocked)
+    sigprocmask(SIG_BLOCK, NULL, &blocked)
+    return not sigisemptyset(&blocked)
 
 
 cdef bint is_installed(int number) noexcept nogil:
@@ -121,28 +174,29 @@ cdef void sleep_through_signals(int seconds) noexcept nogil:
 
 
 cdef int pause_main_thread(void* unused) noexcept:
-    """Keep the program from running on after a signal that should have ended it."""
+    """Keep the program from running on after what should have ended it."""
     global python_runs
     python_runs = 1
     if may_pause():
         with nogil:
-            sleep_through_signals(SECONDS_OF_PAUSE)
+            sleep_through_signals(SECONDS_OF_PAUSE if fatal_signal else SECONDS_OF_PAUSE_AT_EXIT)
     return 0
 
 
 def guard(may_pause_main_thread):
-    """Put off fatal signals from now on. Threads must call `wait` and `enforce_deadline`."""
-    global fatal_signal, guarded_process, may_pause, python_runs
+    """Put off endings from now on. Threads must call `wait`, `clear_way` and `enforce_deadline`."""
+    global fatal_signal, guarded_process, is_exit_waiting, may_pause, python_runs
     may_pause = may_pause_main_thread
-    fatal_signal = python_runs = 0
+    fatal_signal = is_exit_waiting = python_runs = 0
     take_arrivals()
     sem_init(&any_arrival, 0, 0)
     sem_init(&fatal_arrival, 0, 0)
+    sem_init(&any_ending, 0, 0)
     guarded_process = getpid()
 
 
 def release():
-    """Put off no more signals, and end the process if one has been put off."""
+    """Put off nothing more, and end the process if a signal has been put off."""
     global guarded_process
     if guarded_process == getpid():
         guarded_process = 0
@@ -168,13 +222,25 @@ def intercept(int number, bint even_if_handled):
 
 
 def wait():
-    """Wait until a signal has arrived."""
+    """Wait until a signal has arrived, or C code wants to exit."""
     global python_runs
     with nogil:
         while sem_wait(&any_arrival):
             pass
-    if fatal_signal:
+    if is_ending():
         python_runs = 1
+
+
+def clear_way():
+    """Wait for an ending, and then keep the program's threads from holding up the save."""
+    with nogil:
+        while sem_wait(&any_ending):
+            pass
+        if is_exit_waiting:
+            if not is_main_thread_exiting:
+                Py_AddPendingCall(pause_main_thread, NULL)
+            sem_post(&any_arrival)
+        keep_gil_moving()
 
 
 def enforce_deadline():
@@ -202,3 +268,11 @@ def take_arrivals():
 def fatal():
     """The signal that has been put off, or 0."""
     return fatal_signal
+
+
+def is_ending():
+    """Whether a signal or an exit has been put off."""
+    return bool(fatal_signal or is_exit_waiting)
+
+
+EXIT_HOOK = <size_t>put_off_exit

@@ -10,13 +10,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import cuda_monitor
 from cuda_monitor._errors import Error
-from cuda_monitor.cli.agent import roster, termination
+from cuda_monitor.cli.agent import python_endings, roster, termination
 from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver, injection
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.terminal import describe, say
@@ -44,7 +44,6 @@ _NO_AGENT = (
 
 _recorders: dict[int, _ProcessRecorder] = {}
 """By process id, because a forked child inherits its parent's recorder and must not use it."""
-_exit = os._exit
 
 
 def start(settings: str, *, is_early: bool = False, may_be_outrun: bool = False) -> None:
@@ -61,22 +60,25 @@ def start(settings: str, *, is_early: bool = False, may_be_outrun: bool = False)
         recorder.start()
 
 
+def prepare(settings: str) -> None:
+    """Do the slow part of a start, while the injected library can still stand in for it.
+
+    Call while the program waits. A child forked in mid-import would inherit a held lock.
+    """
+    if Settings.parse(settings).saves:
+        with suppress(Exception):  # The start will meet the same problem, and report it.
+            importlib.import_module("cuda_monitor.cli.agent.saver")
+
+
 def finish() -> None:
     """Save what is left, and close the trace."""
     if recorder := _recorders.get(os.getpid()):
         recorder.finish()
 
 
-def _finish_and_exit(status: int) -> NoReturn:
-    try:
-        finish()
-    finally:
-        _exit(status)
-
-
 def _save(saver: BatchSaver, batch: Trace) -> None:
     saver.write(batch)
-    injection.guard_exit()
+    injection.guard_exit(termination.EXIT_HOOK)
 
 
 def _in_background(task: Callable[[], object]) -> None:
@@ -108,7 +110,6 @@ class _ProcessRecorder:
         with self._lock, self._reporting("is not recorded"):
             if not (self._started or self._awaits_use):
                 self._awaits_use = True
-                self._import_saver()
                 atexit.register(self._report_missed_work)
                 _in_background(self._start_when_in_use)
 
@@ -117,7 +118,6 @@ class _ProcessRecorder:
             if self._started:
                 return
             self._started = True
-            self._import_saver()
             handover = injection.take_over()
             if handover == injection.KEPT:
                 say(f"process {os.getpid()} {_NO_AGENT}")
@@ -125,8 +125,7 @@ class _ProcessRecorder:
             if handover == injection.HANDED_OVER:
                 session.current().inherit_cupti()
                 may_be_outrun = False
-            # A forked child of multiprocessing ends by `os._exit`, which skips exit handlers.
-            os._exit = _finish_and_exit
+            python_endings.guard(finish)
             atexit.register(finish)
             if self._settings.armed:
                 cuda_monitor.arm()
@@ -165,7 +164,7 @@ class _ProcessRecorder:
                 termination.release()
 
     def _on_signal(self) -> None:
-        if termination.fatal():
+        if termination.is_ending():
             self.finish()
         else:  # The program has a handler, which decides whether it ends.
             with self._lock:
@@ -190,11 +189,6 @@ class _ProcessRecorder:
         duration = self._settings.duration
         if duration and self._wait_for_use() and not self._over.wait(duration):
             self.finish()
-
-    def _import_saver(self) -> None:
-        """Call while the program waits. A child forked in mid-import would inherit a held lock."""
-        if self._settings.saves:
-            importlib.import_module("cuda_monitor.cli.agent.saver")
 
     def _start_when_in_use(self) -> None:
         if self._wait_for_use() and not self.is_triggered.is_set():
@@ -240,9 +234,9 @@ class _ProcessRecorder:
             self._monitor = Monitor(settings.kinds, **options).start()
         # Exit handlers run last to first, so registering again puts ours before the monitor's.
         atexit.register(finish)
-        injection.guard_exit()
         roster.join(settings.roster)
         termination.guard(self._on_signal, lambda: not self._lock._is_owned())
+        injection.guard_exit(termination.EXIT_HOOK)
 
     def _claim_port(self, base: int) -> int:
         """The first port from `base + LOCAL_RANK` that no other recorded process has taken."""

@@ -1,4 +1,4 @@
-"""Lets a recorded process save its records before a signal ends it."""
+"""Lets a recorded process save its records before a signal or C code ends it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,18 @@ from functools import cache, wraps
 from typing import Any
 
 from cuda_monitor.cli.agent import _termination
-from cuda_monitor.cli.agent._termination import LONGEST_DELAY, fatal, release
+from cuda_monitor.cli.agent._termination import EXIT_HOOK, LONGEST_DELAY, fatal, is_ending, release
 
-__all__ = ["LONGEST_DELAY", "SIGNALS", "fatal", "guard", "release", "take_requests_to_end"]
+__all__ = [
+    "EXIT_HOOK",
+    "LONGEST_DELAY",
+    "SIGNALS",
+    "fatal",
+    "guard",
+    "is_ending",
+    "release",
+    "take_requests_to_end",
+]
 
 _REQUESTS_TO_END = {signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGXCPU}
 """These mean that the job is to end, even if the program has a handler for them."""
@@ -30,7 +39,7 @@ SIGNALS = _REQUESTS_TO_END | {
 def guard(on_signal: Callable[[], object], may_pause_main_thread: Callable[[], bool]) -> None:
     """Call `on_signal`, on a thread of its own, after each signal that is fatal or asks to end.
 
-    If `fatal()` then names a signal, the process lives until `release()` is called.
+    So does `EXIT_HOOK`. If `is_ending()` then, the process lives until `release()` is called.
     """
 
     def listen() -> None:
@@ -40,7 +49,7 @@ def guard(on_signal: Callable[[], object], may_pause_main_thread: Callable[[], b
 
     _termination.guard(may_pause_main_thread)
     try:
-        for task in (listen, _termination.enforce_deadline):
+        for task in (listen, _termination.clear_way, _termination.enforce_deadline):
             threading.Thread(target=task, name="cuda-monitor-signals", daemon=True).start()
     except RuntimeError:  # Without the threads, a signal that was put off would be lost.
         release()

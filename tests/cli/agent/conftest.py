@@ -51,6 +51,7 @@ def extension(tmp_path_factory):
     """A library that initialises CUDA and launches within one call, or with EAGER as it loads."""
     source = f"""
         #include <pthread.h>
+        #include <signal.h>
         #include <stdlib.h>
         #include <unistd.h>
         static pthread_t worker;
@@ -86,6 +87,16 @@ def extension(tmp_path_factory):
             while (access("saving", F_OK)) usleep(100);
             exit(4);
         }}
+        void exit_and_join(void) {{ exit_on_own_thread(), join(); }}
+        void exit_and_spin(void) {{ for (exit_on_own_thread();;) {{}} }}
+        void exit_and_launch(void) {{
+            for (exit_on_own_thread();;) {{
+                standin_call({LAUNCH}, "busy", "busy", 0);
+                for (volatile int i = 0; i < 100000; i++) {{}}
+            }}
+        }}
+        void end_abruptly(void) {{ _exit(3); }}
+        void end_in_handler(void) {{ signal(SIGUSR1, (void *)end_abruptly), raise(SIGUSR1); }}
         __attribute__((constructor)) void load(void) {{ if (getenv("EAGER")) work(NULL); }}
     """
     path = tmp_path_factory.mktemp("extension") / "extension.so"

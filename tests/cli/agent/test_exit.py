@@ -1,4 +1,4 @@
-"""An agent saves when C code calls `exit`."""
+"""An agent saves when its process ends without running Python's exit handlers."""
 
 import subprocess
 import sys
@@ -65,11 +65,59 @@ def test_a_second_exit_waits_for_the_first(run_shell, with_torch, extension):
     assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 1}, True)
 
 
-def test_an_exit_that_cannot_get_the_gil_says_so(run_shell, with_torch, extension):
+@pytest.mark.parametrize(
+    "call", ["exit_and_join", "exit_and_spin", "exit_and_launch", "exit_twice"]
+)
+def test_an_exit_saves_while_a_native_call_keeps_the_gil(run_shell, with_torch, extension, call):
+    with_torch(f"torch.is_available(); launch(); {extension}.{call}()")
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace)["left"], trace.info.finished) == ("3\n", 1, True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("library.end_abruptly()", 3),
+        ("ctypes.CDLL(library._name).end_in_handler()", 3),
+        ("__import__('posix')._exit(3)", 3),
+        ("faulthandler.dump_traceback_later(0.01, exit=True); time.sleep(60)", 1),
+        ("os.execlp('sh', 'sh', '-c', 'exit 3')", 3),
+        ("os.execve('/bin/sh', ['sh', '-c', 'exit 3'], {})", 3),
+    ],
+)
+def test_an_abrupt_ending_keeps_the_latest_records(
+    run_shell, with_torch, extension, ending, status
+):
     with_torch(f"""
+        import faulthandler
         torch.is_available()
-        {extension}.exit_twice()
+        library = {extension}
+        time.sleep(0.5)
+        launch()
+        {ending}
     """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace), trace.info.finished) == (f"{status}\n", {"left": 1}, True)
+
+
+def test_an_exec_of_a_missing_program_leaves_recording_on(run_shell, with_torch):
+    with_torch("""
+        torch.is_available()
+        try:
+            os.execlp("no-such-program", "name")
+        except FileNotFoundError:
+            launch()
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py")
+    assert (counts(trace), done.stderr.count("\n")) == ({"left": 1}, 1)
+
+
+def test_a_handler_that_may_have_interrupted_python_ends_at_once_and_says_so(
+    run_shell, with_torch, extension
+):
+    with_torch(
+        f"library = {extension}; torch.is_available(); time.sleep(0.5); library.end_in_handler()"
+    )
     done, _ = run_shell("$PYTHON main.py; echo $?")
     assert (done.stdout, done.stderr.count("loses its last records")) == ("3\n", 1)
 

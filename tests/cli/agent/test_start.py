@@ -142,6 +142,35 @@ def test_a_thread_that_waits_for_the_start_keeps_its_debugger_or_profiler(
     assert (done.stdout, counts(trace)) == ("[True]\n", {"left": 1})
 
 
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
+@pytest.mark.parametrize("moment", ["numpy", "pyarrow"])
+def test_an_extension_on_another_thread_is_recorded_while_the_agent_starts(
+    run_shell, with_torch, extension, library, moment
+):
+    with_torch(f"""
+        def work():
+            while {moment!r} not in sys.modules:
+                time.sleep(0.001)
+            {extension.replace("PyDLL", library)}.work()
+
+        (thread := threading.Thread(target=work)).start()
+        torch.is_available()
+        thread.join()
+        launch()
+    """)
+    _, traces = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace := cm.concat(traces)), trace.health.notes) == ({"left": 1, "right": 1}, ())
+
+
+@pytest.mark.parametrize("hidden", ["", "-1"])
+def test_a_threaded_process_without_devices_gets_no_agent(run_shell, with_torch, hidden):
+    with_torch(
+        "threading.Timer(1, int).start(); torch.is_available(); print('numpy' in sys.modules)"
+    )
+    done, _ = run_shell(f"STANDIN_NO_DEVICE=1 CUDA_VISIBLE_DEVICES={hidden} $PYTHON main.py")
+    assert done.stdout == "False\n"
+
+
 def test_a_thread_that_outran_the_start_is_told_of(run_shell, with_torch):
     with_torch("""
         def make_context(event, arguments):

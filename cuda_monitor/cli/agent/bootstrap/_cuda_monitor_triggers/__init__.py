@@ -96,10 +96,19 @@ def start_after_driver(thread: int) -> None:
         _start_aside(lambda: _start_after_driver(is_triggered=is_triggered))
 
 
-def finish_agent(thread: int = 0) -> None:
-    """The injected library calls this too, when C code exits without finalizing Python."""
-    if finish := getattr(sys.modules.get(_RECORDER), "finish", None):
-        finish()
+def start_before_driver(thread: int) -> None:
+    """The injected library calls this before a framework's `cuInit`, if there are other threads.
+
+    One of them could otherwise use the GPU unseen, while the agent is starting after that call.
+    """
+    is_importing = libraries.being_imported(sys._current_frames().get(thread))
+    if _Process.settings and not (is_importing or _has_green_threads()):
+        _start_aside(_start_before_driver)
+
+
+def _start_before_driver() -> None:
+    if driver.may_have_devices():
+        _start(is_early=True, may_be_outrun=True)
 
 
 def _start_within_driver(*, is_early: bool) -> None:
@@ -139,7 +148,7 @@ def _can_record(*, is_within_driver: bool = False) -> bool:
     problem, is_green = "gevent or eventlet has replaced its threads", _has_green_threads()
     try:
         if not is_green:
-            __import__(_RECORDER, fromlist=["Settings"]).Settings.parse(_Process.settings)
+            __import__(_RECORDER, fromlist=["prepare"]).prepare(_Process.settings)
             return True
     except Exception as error:
         problem = f"{sys.executable} cannot load cuda_monitor ({error})"
@@ -226,7 +235,9 @@ def _in_forked_child() -> None:
 
 
 def _at_exit() -> None:
-    finish_agent()  # One that was started by an exit handler came too late to add its own.
+    # An agent that was started by an exit handler came too late to add its own.
+    if finish := getattr(sys.modules.get(_RECORDER), "finish", None):
+        finish()
     if _Process.started or _Process.cut_off or not driver.has_context():
         return
     if injection.claim(injection.UNCLAIMED):

@@ -16,6 +16,17 @@ def has_devices() -> bool:
     return is_initialised()
 
 
+def may_have_devices() -> bool:
+    """Whether there is a driver, and not every device is hidden. This does not initialise CUDA."""
+    try:
+        import ctypes
+
+        ctypes.CDLL("libcuda.so.1")
+    except (ImportError, OSError):
+        return False
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").startswith((*"0123456789", "GPU-", "MIG-"))
+
+
 def has_context() -> bool:
     """Whether some device's primary context is active. Cheap in a process without the driver."""
     try:

@@ -38,8 +38,9 @@ def _at_first_call(
 
     def disarm() -> None:
         nonlocal armed
-        armed = False
-        vars(module).update(originals)
+        if armed:
+            armed = False
+            vars(module).update(originals)
 
     def trip() -> None:
         if armed:  # A wrapper lives on wherever it was imported by name.

@@ -32,19 +32,22 @@ def take_over() -> int:
     return _call("cuda_monitor_take_over", otherwise=UNUSED)
 
 
-def guard_exit() -> None:
-    """Have the library call `finish_agent` if C code exits. Call again after each save."""
-    _call("cuda_monitor_guard_exit", otherwise=0)
+def guard_exit(hook: int) -> None:
+    """Have the library call this address if C code exits. Call again after each save."""
+    if PATH:
+        import ctypes
+
+        _call("cuda_monitor_guard_exit", ctypes.c_void_p(hook), otherwise=0)
 
 
-def start_early() -> None:
-    """Have the library call `start_after_driver` on another thread, and wait for that."""
+def start_early(*, is_before_driver: bool = False) -> None:
+    """Have the library call `start_after_driver` or `start_before_driver`, and wait for that."""
     import ctypes
 
-    ctypes.CDLL(PATH).cuda_monitor_start_early()
+    ctypes.CDLL(PATH).cuda_monitor_start_early(is_before_driver)
 
 
-def _call(name: str, *arguments: int, otherwise: int) -> int:
+def _call(name: str, *arguments: object, otherwise: int) -> int:
     """A function is looked up once, as that holds the GIL while it waits for the loader's lock."""
     if PATH and name not in _functions:
         try:
