@@ -95,6 +95,8 @@ int main(int count, char **words) {
         if (step == "stop") cudaProfilerStop();
         if (step == "reset") cudaDeviceReset(), x = nullptr;
         if (step == "sync" && cudaDeviceSynchronize()) return 1;
+        if (step == "wait_for_gpu")
+            for (;;) cudaDeviceSynchronize();
         if (step == "_exit") _exit(3);
         if (step == "exit_aside") std::thread([] { exit(3); }).join();
         if (step == "linger") lingering = std::thread(linger), usleep(100000);

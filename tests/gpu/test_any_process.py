@@ -170,19 +170,28 @@ def test_an_extension_that_keeps_the_gil_loses_nothing(run, extension):
         assert_work(trace, 32)
         assert "gets no Python lines" in done.stderr
 
-    def left_from_a_thread():
-        source = extension.replace("PyDLL", "CDLL")  # Saving needs the GIL.
-        calls = "call('sync', 'work'); threading.Event().wait(2); call('work', 'exit_aside')"
-        _, (trace,) = run("--", sys.executable, "-c", source + calls)
-        assert_work(trace, 2)
-        assert trace.api_calls.origin_id.all()
-
     check_all(
         lambda: handed_over("sync", "work"),
         # A clock that is set again after some seconds loses records: see `CLOCK_SET_AGAIN`.
         lambda: handed_over("sync", "work", *["sleep"] * 6),
         kept,
-        left_from_a_thread,
+    )
+
+
+@pytest.mark.gpu(cupti12=True)
+def test_an_extension_that_keeps_the_gil_loses_nothing_at_its_end(run, extension):
+    def ended_by(ending, status=3):
+        start = "ctypes.CDLL('libcuda.so.1').cuInit(0); call('work'); threading.Event().wait(2)"
+        source = f"{extension}{start}; {ending}"
+        _, (trace,) = run("--", sys.executable, "-c", source, status=status)
+        assert_work(trace, 2)
+        assert trace.api_calls.origin_id.all()
+
+    check_all(
+        lambda: ended_by("call('work', 'exit_aside')"),
+        lambda: ended_by("call('work', '_exit')"),
+        lambda: ended_by("call('work', 'term', 'wait_for_gpu')", -signal.SIGTERM),
+        lambda: ended_by("import os; call('work'); os.execlp('sh', 'sh', '-c', 'exit 3')"),
     )
 
 
