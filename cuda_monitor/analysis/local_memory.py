@@ -2,7 +2,7 @@
 
 CUPTI's figure for a thread stays 0 for a kernel with a stack frame. Its total is for all the
 threads that the device can hold. The driver's part grows when certain code is loaded, and never
-shrinks. So it is known wherever the same size has been seen both before and after.
+shrinks. So it is known from a launch at which it was measured, up to the last that shows no more.
 """
 
 from __future__ import annotations
@@ -16,11 +16,8 @@ from cuda_monitor.analysis.columns import Column, column, distinct_values, group
 from cuda_monitor.analysis.multiprocessors import LIMITS, WARP, has_no_registers_left
 from cuda_monitor.tables import Device, Rows, Tables
 
-_USUAL_PARTS = 576, 928
-"""The bytes a thread that driver 580 reserves on an H100 or H200."""
 _LARGEST_PART = 1024
-_WITNESSES = 3
-"""So many kernels do not have equal frames by chance."""
+"""Drivers have been seen to reserve 576 and 928 bytes a thread."""
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -60,25 +57,20 @@ class _DriverPart:
 
     def __init__(self, device: Device, kernels: Rows, threads: int) -> None:
         self._kernels, self._threads = kernels, threads
-        self._at_least: list[tuple[int, int]] = []
-        """It had this size or more, from this time on."""
-        self._at_most: list[tuple[int, int]] = []
+        least_ahead = np.minimum.accumulate(self._totals(kernels)[::-1])[::-1]
+        lasts = np.flatnonzero(np.append(np.diff(least_ahead), 1))
+        self._at_most = [
+            *zip(least_ahead[lasts].tolist(), kernels["start"][lasts].tolist(), strict=True),
+            *((each.bytes, each.last) for each in device.reservations),
+        ]
         """It had this size or less, until this time."""
-        totals = self._totals(kernels)
-        least_ahead = np.minimum.accumulate(totals[::-1])[::-1]
-        ends = np.flatnonzero(np.append(np.diff(least_ahead), 1)) + 1
-        for first, end in zip(np.append(0, ends[:-1]), ends, strict=True):
-            size = int(least_ahead[first])
-            lightest = where(kernels[first:end], totals[first:end] == size)
-            self._at_most.append((size, int(lightest["start"][-1])))
-            earlier_names = column(kernels, "name_id")[:first][totals[:first] == size]
-            if _lack_frames(lightest, size, earlier_names):
-                self._at_least.append((size, int(lightest["start"][0])))
-        self._at_most += [(each.bytes, each.last) for each in device.reservations]
-        for each in device.reservations:
-            # The driver's answer leaves out a stack whose depth the compiler could not tell.
-            if each.bytes <= self._upper(np.array([each.first]))[0]:
-                self._at_least.append((each.bytes, each.first))
+        # The driver's answer leaves out a stack whose depth the compiler could not tell.
+        self._at_least = [
+            (each.bytes, each.first)
+            for each in device.reservations
+            if each.bytes <= self._upper(np.array([each.first]))[0]
+        ]
+        """It had this size or more, from this time on."""
 
     def beyond(self, kernels: Rows) -> LocalBytes:
         """What these kernels have besides it."""
@@ -123,17 +115,6 @@ class _DriverPart:
 
 def _time(bound: tuple[int, int]) -> int:
     return bound[1]
-
-
-def _lack_frames(lightest: Rows, size: int, earlier_names: Column) -> bool:
-    """Whether the kernels with the least total from some time on have only the driver's part.
-
-    `earlier_names` are of those that had as much while some later kernel had less.
-    """
-    names = distinct_values(column(lightest, "name_id"))
-    if np.isin(names, earlier_names).any():
-        return False
-    return size in _USUAL_PARTS or (len(names) >= _WITNESSES and not _may_spill(lightest).all())
 
 
 def _may_spill(kernels: Rows) -> Column:

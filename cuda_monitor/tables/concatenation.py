@@ -13,7 +13,7 @@ from cuda_monitor._errors import UsageError
 from cuda_monitor.tables import allocations
 from cuda_monitor.tables.container import Rows, Tables, in_time_order, join, not_in, renumber, take
 from cuda_monitor.tables.health import Health
-from cuda_monitor.tables.info import Info
+from cuda_monitor.tables.info import Device, Info, merged_reservations
 from cuda_monitor.tables.strings import StringsBuilder
 
 _ORIGIN_IDS = {
@@ -87,9 +87,13 @@ def _raised(tables: Mapping[str, Rows], offset: int) -> dict[str, Rows]:
 
 def _merged_info(parts: Sequence[Tables]) -> Info:
     infos = [part.info for part in parts]
+    devices: dict[int, Device] = {}
+    for device in (device for info in infos for device in info.devices):
+        both = (*devices.get(device.id, device).reservations, *device.reservations)
+        devices[device.id] = replace(device, reservations=merged_reservations(both))
     return replace(
         infos[-1],
-        devices=tuple({device.id: device for info in infos for device in info.devices}.values()),
+        devices=tuple(devices.values()),
         start=min((info.start for info in infos if info.start is not None), default=None),
         end=max((info.end for info in infos if info.end is not None), default=None),
         # Python forgets the name of its script before the last batch is cut at exit.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -14,6 +14,17 @@ class Reservation:
     first: int
     """When the first kernel that showed it began."""
     last: int
+
+
+def merged_reservations(reservations: Iterable[Reservation]) -> tuple[Reservation, ...]:
+    """One for each size."""
+    found: dict[int, Reservation] = {}
+    for each in reservations:
+        known = found.get(each.bytes, each)
+        found[each.bytes] = Reservation(
+            each.bytes, min(known.first, each.first), max(known.last, each.last)
+        )
+    return tuple(found.values())
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import itertools
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,8 +13,9 @@ from cuda_monitor.analysis.columns import rows_of, texts
 from cuda_monitor.analysis.iterations import NO_FUNCTION, split
 from cuda_monitor.recording import profiling
 from cuda_monitor.recording.bench import hot_lines
+from cuda_monitor.tables.info import Reservation
 from tests.analysis.test_occupancy import H100, launch
-from tests.synthetic import Builder
+from tests.synthetic import T0, Builder
 
 MARKER = 777
 
@@ -38,7 +40,7 @@ def test_calls_hold_their_own_work_without_gaps_or_markers():
 
 
 def test_the_empty_kernels_tell_a_small_frame_from_the_drivers_part_and_are_not_timed():
-    b = Builder(devices=(H100,))
+    b = Builder(devices=(replace(H100, reservations=(Reservation(928, T0 + 30, T0 + 30),)),))
     launch(b, "warm-up", 1, 10, 20, local=-352)
     launch(b, "empty", 2, 30, 40)
     for start, name, local in ((100, "framed", 32), (200, "empty", 0)):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,26 +28,17 @@ def local_of(launches, reservations=()):
 def test_what_the_driver_comes_to_reserve_is_no_kernels_own():
     before = [("early", 576), ("framed", 608), ("early", 576)]
     after = [("early", 928), ("late", 928), ("framed", 960), ("late", 928), ("framed", 960)]
-    found = sorted(occupancy_of([*before, *after])[["name", "count", "local_bytes"]].tolist())
+    answers = [(576, 1000, 2000), (928, 4000, 6000)]
+    found = sorted(
+        occupancy_of([*before, *after], answers)[["name", "count", "local_bytes"]].tolist()
+    )
     assert found == [("early", 3, 0), ("framed", 3, 32), ("late", 2, 0)]
 
 
-@pytest.mark.parametrize(
-    ("launches", "expected"),
-    [
-        ([("lone", 608)], {("lone", None)}),
-        ([("a", 3216), ("b", 1216)], {("a", None), ("b", None)}),
-        ([("plain", 576), ("last", 608)], {("plain", 0), ("last", None)}),
-        ([("first", 3216), ("plain", 928)], {("first", None), ("plain", 0)}),
-        ([("a", 576), ("b", 928), ("a", 576), ("b", 928)], {("a", 0), ("b", 352)}),
-        (
-            [("a", 64), ("big", 464), ("b", 64), ("c", 64)],
-            {("a", 0), ("b", 0), ("c", 0), ("big", 400)},
-        ),
-    ],
-)
-def test_totals_alone_give_a_figure_only_where_they_settle_it(launches, expected):
-    assert local_of(launches) == expected
+def test_totals_alone_give_only_a_bound():
+    rows = occupancy_of([("a", 576), ("big", 976), ("a", 576), ("last", 608)])
+    assert np.isnan(rows.local_bytes).all()
+    assert dict(rows[["name", "least_local_bytes"]].tolist()) == {"a": 0, "big": 400, "last": 0}
 
 
 def test_the_drivers_answers_settle_the_rest():
@@ -63,15 +53,15 @@ def test_an_answer_that_a_later_total_contradicts_is_left_out():
 
 
 def test_a_spill_shows_even_if_no_other_kernel_ran():
-    row = one(registers=255, local=2640)
+    row = one(unasked := replace(H100, reservations=()), registers=255, local=2640)
     assert np.isnan(row.local_bytes)
     assert 2500 < row.least_local_bytes <= 2640
-    assert one(registers=255).local_bytes == 0
+    assert one(unasked, registers=255).least_local_bytes == 0
 
 
 @given(
-    frames=st.lists(st.sampled_from([0, 0, 16, 32, 400, 2640]), min_size=2, max_size=2),
-    order=st.lists(st.integers(0, 1), min_size=1, max_size=12),
+    frames=st.lists(st.sampled_from([0, 0, 32, 352, 400, 2640]), min_size=4, max_size=4),
+    order=st.lists(st.integers(0, 3), min_size=1, max_size=12),
     grows_at=st.integers(0, 12),
     asked=st.sets(st.integers(0, 11)),
 )

@@ -2,15 +2,18 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.tables import Device
+from cuda_monitor.tables.info import Reservation
 from tests.synthetic import Builder
 
-H100 = Device(0, "NVIDIA H100 80GB HBM3", 132, 80 << 30, "9.0")
+ALL_ALONG = (Reservation(928, 0, 2**62),)
+H100 = Device(0, "NVIDIA H100 80GB HBM3", 132, 80 << 30, "9.0", reservations=ALL_ALONG)
 SLOTS = 132 * 2048
 
 
@@ -30,8 +33,8 @@ def one(device=H100, **resources):
     return b.trace().occupancy()[0]
 
 
-def findings(name="mine", duration=1_000_000, other=0, **resources):
-    b = Builder(devices=(H100,))
+def findings(name="mine", duration=1_000_000, other=0, device=H100, **resources):
+    b = Builder(devices=(device,))
     for step in range(10):
         called, start = 1_000 + 100 * step, 10_000 + 2_000_000 * step
         b.scope("step", called - 10, called + 50)
@@ -95,8 +98,9 @@ def test_a_spill_is_found_from_the_total_of_local_memory():
     assert found["register_spill"].per_step_ns == pytest.approx(990_000 * 2640 / 3660, rel=0.02)
 
 
-def test_a_spill_is_found_even_if_every_kernel_has_a_frame():
-    evidence = findings(registers=255, local=2640, other=32)["register_spill"].evidence
+def test_a_spill_is_found_where_the_driver_was_not_asked_and_every_kernel_has_a_frame():
+    found = findings(registers=255, local=2640, other=32, device=replace(H100, reservations=()))
+    evidence = found["register_spill"].evidence
     assert "at least 2.61 kB of local" in evidence
 
 

@@ -68,3 +68,13 @@ def test_a_function_without_a_frame_is_asked_about_once_and_only_if_that_is_of_u
         time.sleep(0.002)
         launch(gpu, "plain", 0, 50)
     assert (questions(gpu), local_of(monitor.trace)) == (1, {"plain": 0})
+
+
+@isolated()
+def test_traces_that_are_joined_keep_their_answers(gpu):
+    traces = []
+    for name, reserved in (("early", 576), ("late", 928)):
+        with cm.Monitor() as monitor:
+            launch(gpu, name, 352, reserved=reserved)
+        traces.append(monitor.trace)
+    assert local_of(cm.concat(traces)) == {"early": 352, "late": 352}

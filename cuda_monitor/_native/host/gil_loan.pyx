@@ -18,8 +18,10 @@ cdef extern from "Python.h" nogil:
     #include <ucontext.h>
     #ifdef __x86_64__
     #define cm_instruction(context) ((ucontext_t *)(context))->uc_mcontext.gregs[REG_RIP]
+    #define cm_result(context) ((ucontext_t *)(context))->uc_mcontext.gregs[REG_RAX]
     #else
     #define cm_instruction(context) ((ucontext_t *)(context))->uc_mcontext.pc
+    #define cm_result(context) ((ucontext_t *)(context))->uc_mcontext.regs[0]
     #endif
     #if PY_VERSION_HEX >= 0x030C0000
     #define cm_is_running(thread) (thread)->_status.active
@@ -43,6 +45,7 @@ cdef extern from "Python.h" nogil:
     int PyGC_Disable()
     int Py_IsInitialized()
     uintptr_t instruction "cm_instruction" (void* context)
+    int64_t system_call_result "cm_result" (void* context)
     bint is_running "cm_is_running" (PyThreadState*)
     int send_signal "cm_signal" (PyThreadState*, int)
 
@@ -63,8 +66,8 @@ cdef extern from "<link.h>" nogil:
 
 cdef enum Safety:
     SAFE
-    # The system's libraries, which also work for the interpreter and for us. A thread that is
-    # found twice at one instruction there is waiting.
+    # The system's libraries, which also work for the interpreter and for us. A thread there is
+    # waiting if the signal ends a system call, or finds it twice at one instruction.
     SAFE_IF_WAITING
     # The interpreter may be in the middle of a change, and the others hold locks that saving needs.
     UNSAFE
@@ -158,12 +161,14 @@ cdef Safety safety_of(const char* path) noexcept nogil:
         return UNSAFE
     if strstr(path, "/libc.") or strstr(path, "/libpthread.") or strstr(path, "linux-vdso"):
         return SAFE_IF_WAITING
+    if strstr(path, "/libstdc++") or strstr(path, "/libgcc_s") or strstr(path, "malloc"):
+        return SAFE_IF_WAITING
     return SAFE
 
 
-cdef bint is_safe(uintptr_t address) noexcept nogil:
+cdef bint is_safe(uintptr_t address, bint was_woken) noexcept nogil:
     global last_instruction
-    cdef bint is_waiting = address == last_instruction
+    cdef bint is_waiting = was_woken or address == last_instruction
     cdef size_t i
     last_instruction = address
     for i in range(range_count):
@@ -176,10 +181,12 @@ cdef void lend_if_safe(int number, siginfo_t* info, void* context) noexcept nogi
     cdef int saved_errno = errno.errno
     cdef int64_t end = steady() + LOAN_NS
     cdef PyThreadState* own
-    if holds_gil() and is_safe(instruction(context)):
+    # A call whose wait was cut short must never go on, as it might take that for an error.
+    cdef bint was_woken = system_call_result(context) == -errno.EINTR
+    if holds_gil() and is_safe(instruction(context), was_woken):
         PyGC_Disable()  # A collection would visit objects that the call has yet to fill in.
         own = PyEval_SaveThread()
-        while steady() < end and not atomic_get(&is_over):
+        while was_woken or (steady() < end and not atomic_get(&is_over)):
             usleep(PROBE_US)
         PyEval_RestoreThread(own)
     errno.errno = saved_errno

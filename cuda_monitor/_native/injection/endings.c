@@ -1,8 +1,8 @@
 /* Saves the last records when the process ends: by `exit`, `_exit`, `exec` or a signal. */
 #include "injection.h"
 
-#include <signal.h>
 #include <stdarg.h>
+#include <sys/stat.h>
 
 static const int signals[] = {SIGHUP, SIGINT, SIGTERM};
 static atomic_int fatal_signal;
@@ -38,15 +38,34 @@ static void at_exit(void) { save(true); }
 /* No handler runs at `_exit` or `exec`, so the program's calls to them are pointed at these. */
 
 static void saving_exit(int status) { save(true), save_agent(true), _exit(status); }
-static int saving_execv(const char *path, char **words) { return save(false), execv(path, words); }
-static int saving_execvp(const char *file, char **words) {
-    return save(false), execvp(file, words);
+static void saving_Exit(int status) { save(true), save_agent(true), _Exit(status); }
+
+/* An agent cannot go on after saving, so it does not for a file that is sure to be refused. Python
+ * tries one in each folder of the PATH. */
+#define SAVING_EXEC(is_likely, call)                                                    \
+    save(false);                                                                        \
+    bool has_agent_ended = has_agent() && (is_likely) && (save_agent(false), true);     \
+    int result = call, error = errno;                                                   \
+    if (has_agent_ended) tell("a process is not recorded after an exec that failed\n"); \
+    return errno = error, result
+
+static bool is_program(const char *path) {
+    struct stat status;
+    return !stat(path, &status) && S_ISREG(status.st_mode) && !access(path, X_OK);
+}
+
+static int saving_execv(const char *path, char **words) {
+    SAVING_EXEC(is_program(path), execv(path, words));
 }
 static int saving_execve(const char *path, char **words, char **variables) {
-    return save(false), execve(path, words, variables);
+    SAVING_EXEC(is_program(path), execve(path, words, variables));
 }
+static int saving_execvp(const char *file, char **words) { SAVING_EXEC(true, execvp(file, words)); }
 static int saving_execvpe(const char *file, char **words, char **variables) {
-    return save(false), execvpe(file, words, variables);
+    SAVING_EXEC(true, execvpe(file, words, variables));
+}
+static int saving_fexecve(int file, char **words, char **variables) {
+    SAVING_EXEC(true, fexecve(file, words, variables));
 }
 
 /* The arguments end at a null, which for `execle` is followed by the environment. */
@@ -69,10 +88,10 @@ LISTING_EXEC(execlp, saving_execvp(path, words))
 LISTING_EXEC(execle, saving_execve(path, words, va_arg(rest, char **)))
 
 static const Redirection redirections[] = {
-    {"_exit", saving_exit},    {"_Exit", saving_exit},    {"execv", saving_execv},
+    {"_exit", saving_exit},    {"_Exit", saving_Exit},    {"execv", saving_execv},
     {"execvp", saving_execvp}, {"execve", saving_execve}, {"execvpe", saving_execvpe},
     {"execl", saving_execl},   {"execlp", saving_execlp}, {"execle", saving_execle},
-    {},
+    {"fexecve", saving_fexecve}, {},
 };
 
 void redirect_endings(void) { keep_redirecting(redirections); }

@@ -1,8 +1,6 @@
 /* The functions that the driver, NVTX and the agent call. */
 #include "injection.h"
 
-#include <signal.h>
-
 static pthread_once_t loading = PTHREAD_ONCE_INIT;
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
 static bool has_plan;
@@ -32,17 +30,11 @@ static bool record_or_complain(Occasion occasion) {
     return !is_over;
 }
 
-/* False if nothing is recorded. A write that fails can raise one of two signals, which would end
- * the program. */
+/* False if nothing is recorded. */
 bool record_process(Occasion occasion) {
-    sigset_t raised, before;
-    sigemptyset(&raised);
-    sigaddset(&raised, SIGPIPE);
-    sigaddset(&raised, SIGXFSZ);
-    pthread_sigmask(SIG_BLOCK, &raised, &before);
+    sigset_t before = hold_write_signals();
     bool is_recording = record_or_complain(occasion);
-    while (sigtimedwait(&raised, NULL, &(struct timespec){}) > 0) {}
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    discard_write_signals(before);
     return is_recording;
 }
 

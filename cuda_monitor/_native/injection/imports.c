@@ -88,6 +88,7 @@ static void *follow_loads(void *unused) {
         if (loads != followed && dlsym(RTLD_DEFAULT, redirections->name))
             visit_modules(redirect_unless_loading, &loads);
     }
+    return NULL;
 }
 
 /* The list ends at an entry without a name. A library that is loaded later follows within a tick. */

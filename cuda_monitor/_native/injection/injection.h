@@ -16,6 +16,7 @@
 #include <link.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -79,6 +80,9 @@ bool wait_for(sem_t *, int64_t nanoseconds);
 bool start_thread(void *(*task)(void *), void *argument);
 bool is_main_thread(void);
 void *reserve(size_t size);
+void tell(const char *line);
+sigset_t hold_write_signals(void);
+void discard_write_signals(sigset_t before);
 
 /* tracing.c */
 
@@ -188,6 +192,7 @@ bool is_left_to_python(bool is_nvtx);
 /* python_exit.c */
 
 void guard_python_exit(void);
+bool has_agent(void);
 void save_agent(bool is_abrupt);
 
 #endif

@@ -1,9 +1,7 @@
-/* Has the agent save when C code calls `exit` or `_exit`, which run none of Python's exit handlers.
+/* Has the agent save when C code calls `exit`, `_exit` or `exec`, which skip Python's exit handlers.
  *
  * Saving needs the static objects of several libraries, so it has to come before their destructors. */
 #include "interpreter.h"
-
-#include <signal.h>
 
 #define SECOND_EXIT_PATIENCE_NS (40000 * MS)
 /* A handler runs once, and each thread that calls `exit` has to meet one. */
@@ -26,20 +24,17 @@ static void wait_without_gil(int64_t nanoseconds) {
     if (own) PYTHON(PyEval_RestoreThread, own);
 }
 
+bool has_agent(void) { return guarded_process == getpid(); }
+
 /* Before `_exit`, this is safe in a signal handler. */
 void save_agent(bool is_abrupt) {
-    static const char loss[] =
-        "cuda-monitor: a process loses its last records, as Python could not run at its exit\n";
-    if (guarded_process != getpid() || put_off_exit(is_abrupt)) return;
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, NULL); /* A write that fails must not change the status. */
+    if (!has_agent() || put_off_exit(is_abrupt)) return;
     guarded_process = 0;
-    if (write(STDERR_FILENO, loss, sizeof loss - 1)) {}
+    tell("a process loses its last records, as Python could not run at its end\n");
 }
 
 static void finish_agent(void *unused) {
-    if (skips_handlers || guarded_process != getpid() || !has_recent_python()) return;
+    if (skips_handlers || !has_agent() || !has_recent_python()) return;
     skips_handlers = true;
     /* The first thread ends the process while any other waits. */
     if (atomic_exchange(&is_exiting, true)) wait_without_gil(SECOND_EXIT_PATIENCE_NS);

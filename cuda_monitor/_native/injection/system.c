@@ -1,8 +1,8 @@
-/* Time, threads and memory. */
+/* Time, threads, memory and stderr. */
 #include "injection.h"
 
-#include <signal.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 
 /* The clock of `_native/host/clock.pyx`, with the offset that it has in `run`. */
 uint64_t now(void) {
@@ -43,4 +43,33 @@ bool is_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
 void *reserve(size_t size) {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return memory == MAP_FAILED ? NULL : memory;
+}
+
+/* Writes to stderr. This is safe in a signal handler, and a write that fails raises no signal. */
+void tell(const char *line) {
+    struct iovec parts[] = {{"cuda-monitor: ", 14}, {(void *)line, strlen(line)}};
+    sigset_t before = hold_write_signals();
+    if (writev(STDERR_FILENO, parts, COUNT(parts))) {}
+    discard_write_signals(before);
+}
+
+static sigset_t write_signals(void) {
+    sigset_t raised;
+    sigemptyset(&raised);
+    sigaddset(&raised, SIGPIPE);
+    sigaddset(&raised, SIGXFSZ);
+    return raised;
+}
+
+/* A write that fails can raise one of two signals, which would end the program. */
+sigset_t hold_write_signals(void) {
+    sigset_t raised = write_signals(), before;
+    pthread_sigmask(SIG_BLOCK, &raised, &before);
+    return before;
+}
+
+void discard_write_signals(sigset_t before) {
+    sigset_t raised = write_signals();
+    while (sigtimedwait(&raised, NULL, &(struct timespec){}) > 0) {}
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }

@@ -12,7 +12,6 @@ from posix.signal cimport (
     SA_ONSTACK,
     SA_RESTART,
     SA_SIGINFO,
-    SIG_BLOCK,
     SIG_UNBLOCK,
     sigaction,
     sigaction_t,
@@ -39,9 +38,16 @@ cdef extern from "Python.h" nogil:
     PyThreadState* PyEval_SaveThread()
     void PyEval_RestoreThread(PyThreadState*)
 
-cdef extern from "<signal.h>" nogil:
+cdef extern from "<signal.h>":
     enum: NSIG
-    int sigisemptyset(const sigset_t*)
+
+cdef extern from "<unwind.h>" nogil:
+    struct _Unwind_Context
+    ctypedef enum _Unwind_Reason_Code:
+        _URC_NO_REASON
+        _URC_END_OF_STACK
+    int _Unwind_Backtrace(_Unwind_Reason_Code (*)(_Unwind_Context*, void*) noexcept nogil, void*)
+    size_t _Unwind_GetIPInfo(_Unwind_Context*, int* was_interrupted)
 
 cdef extern from "<sys/syscall.h>" nogil:
     enum: SYS_gettid
@@ -73,7 +79,7 @@ cdef volatile sig_atomic_t[NSIG] arrived
 cdef volatile pid_t[NSIG] senders
 cdef volatile pid_t guarded_process = 0  # A forked child has the handlers, but not the threads.
 cdef volatile sig_atomic_t fatal_signal = 0
-cdef volatile sig_atomic_t is_exit_waiting = 0, is_main_thread_exiting = 0
+cdef volatile pid_t exiting_thread = 0
 cdef volatile sig_atomic_t python_runs = 0
 cdef sem_t any_arrival, fatal_arrival, any_ending
 cdef object may_pause = None
@@ -109,39 +115,53 @@ cdef void handle(int number, siginfo_t* info, void* context) noexcept nogil:
 
 
 cdef bint put_off_exit(bint is_abrupt) noexcept nogil:
-    """The injected library calls this before `exit`, or `_exit` if `is_abrupt`. False if unsaved.
+    """The injected library calls this before an exit or `exec`. False if the save failed.
 
-    `_exit` is often called by a signal handler, so this only wakes other threads, and waits.
+    `is_abrupt` is for `_exit`. Signal handlers call that, so this only wakes threads and waits.
     """
-    global is_exit_waiting, is_main_thread_exiting
-    if guarded_process != getpid() or not Py_IsInitialized():
+    global exiting_thread
+    cdef pid_t thread = syscall(SYS_gettid)
+    cdef bint is_second = exiting_thread != 0 and exiting_thread != thread
+    if not (guarded_process == getpid() or is_second) or not Py_IsInitialized():
         return True
     cdef bint had_gil = holds_gil()
-    if had_gil and is_abrupt and may_be_in_handler():
-        return False  # The signal may have interrupted the interpreter.
-    cdef int64_t began = steady()
-    is_main_thread_exiting = syscall(SYS_gettid) == getpid()
-    is_exit_waiting = 1
-    sem_post(&any_ending)
+    if had_gil and is_abrupt and is_in_signal_handler():
+        return True  # The signal may have interrupted the interpreter, so this is like a crash.
+    if not is_second:
+        exiting_thread = thread
+        sem_post(&any_ending)
     cdef PyThreadState* own = PyEval_SaveThread() if had_gil else NULL
+    cdef bint is_saved = wait_for_save()
+    if is_second:
+        sleep_through_signals(1)  # The first thread's status is the one that counts.
+    if had_gil and not is_abrupt:
+        PyEval_RestoreThread(own)
+    stop_borrowing()
+    return is_saved
+
+
+cdef bint wait_for_save() noexcept nogil:
+    cdef int64_t began = steady()
     while guarded_process:
         if (steady() - began) // 1_000_000_000 >= (
             SECONDS_IN_ALL if python_runs else SECONDS_FOR_THE_GIL
         ):
-            break
+            return False
         usleep(1000)
-    if had_gil and not is_abrupt:
-        PyEval_RestoreThread(own)
-    stop_borrowing()
-    return not guarded_process
+    return True
 
 
-cdef bint may_be_in_handler() noexcept nogil:
-    """A signal is blocked while its handler runs."""
-    cdef sigset_t blocked
-    sigemptyset(&blocked)
-    sigprocmask(SIG_BLOCK, NULL, &blocked)
-    return not sigisemptyset(&blocked)
+cdef bint is_in_signal_handler() noexcept nogil:
+    cdef int is_found = False
+    _Unwind_Backtrace(find_interrupted_frame, &is_found)
+    return is_found
+
+
+cdef _Unwind_Reason_Code find_interrupted_frame(
+    _Unwind_Context* frame, void* is_found
+) noexcept nogil:
+    _Unwind_GetIPInfo(frame, <int*>is_found)
+    return _URC_END_OF_STACK if (<int*>is_found)[0] else _URC_NO_REASON
 
 
 cdef bint is_installed(int number) noexcept nogil:
@@ -185,9 +205,9 @@ cdef int pause_main_thread(void* unused) noexcept:
 
 def guard(may_pause_main_thread):
     """Put off endings from now on. Threads must call `wait`, `clear_way` and `enforce_deadline`."""
-    global fatal_signal, guarded_process, is_exit_waiting, may_pause, python_runs
+    global fatal_signal, guarded_process, exiting_thread, may_pause, python_runs
     may_pause = may_pause_main_thread
-    fatal_signal = is_exit_waiting = python_runs = 0
+    fatal_signal = exiting_thread = python_runs = 0
     take_arrivals()
     sem_init(&any_arrival, 0, 0)
     sem_init(&fatal_arrival, 0, 0)
@@ -236,8 +256,8 @@ def clear_way():
     with nogil:
         while sem_wait(&any_ending):
             pass
-        if is_exit_waiting:
-            if not is_main_thread_exiting:
+        if exiting_thread:
+            if exiting_thread != getpid():
                 Py_AddPendingCall(pause_main_thread, NULL)
             sem_post(&any_arrival)
         keep_gil_moving()
@@ -272,7 +292,7 @@ def fatal():
 
 def is_ending():
     """Whether a signal or an exit has been put off."""
-    return bool(fatal_signal or is_exit_waiting)
+    return bool(fatal_signal or exiting_thread)
 
 
 EXIT_HOOK = <size_t>put_off_exit

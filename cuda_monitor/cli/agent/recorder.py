@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cuda_monitor
 from cuda_monitor._errors import Error
-from cuda_monitor.cli.agent import python_endings, roster, termination
+from cuda_monitor.cli.agent import roster, termination
 from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver, injection
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.terminal import describe, say
@@ -44,6 +44,7 @@ _NO_AGENT = (
 
 _recorders: dict[int, _ProcessRecorder] = {}
 """By process id, because a forked child inherits its parent's recorder and must not use it."""
+_exit = os._exit
 
 
 def start(settings: str, *, is_early: bool = False, may_be_outrun: bool = False) -> None:
@@ -74,6 +75,13 @@ def finish() -> None:
     """Save what is left, and close the trace."""
     if recorder := _recorders.get(os.getpid()):
         recorder.finish()
+
+
+def _finish_and_exit(status: int) -> NoReturn:
+    try:
+        finish()
+    finally:
+        _exit(status)
 
 
 def _save(saver: BatchSaver, batch: Trace) -> None:
@@ -125,7 +133,8 @@ class _ProcessRecorder:
             if handover == injection.HANDED_OVER:
                 session.current().inherit_cupti()
                 may_be_outrun = False
-            python_endings.guard(finish)
+            # A forked child of multiprocessing ends by `os._exit`, which skips exit handlers.
+            os._exit = _finish_and_exit
             atexit.register(finish)
             if self._settings.armed:
                 cuda_monitor.arm()

@@ -10,7 +10,7 @@ from cuda_monitor.cupti import _driver
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import Instrument
-from cuda_monitor.tables.info import Reservation
+from cuda_monitor.tables.info import Reservation, merged_reservations
 
 _NEEDED = {"start", "device_id", "correlation_id", "local_memory_total"}
 _ALIGNMENT = 16
@@ -24,8 +24,8 @@ class LocalMemoryInstrument(Instrument):
 
     _waiting: dict[int, int] = field(default_factory=dict)
     """The answers whose kernels have yet to come, by the low 32 bits of their correlation ids."""
-    _found: dict[int, dict[int, Reservation]] = field(default_factory=dict)
-    """By device and size."""
+    _found: dict[int, tuple[Reservation, ...]] = field(default_factory=dict)
+    """By device."""
 
     def take(self, draft: Draft) -> None:
         kernels = draft.arrays.get("kernels")
@@ -40,13 +40,12 @@ class LocalMemoryInstrument(Instrument):
                 if (own := self._waiting.pop(int(ids[index]), None)) is not None:
                     self._note(chunk[index], own)
         self._waiting = dict(list(self._waiting.items())[-_MOST_WAITING:])
-        draft.reservations = {device: (*each.values(),) for device, each in self._found.items()}
+        draft.reservations = dict(self._found)
 
     def _note(self, kernel: np.void, own: int) -> None:
         device, start = int(kernel["device_id"]), int(kernel["start"])
         threads, total = _driver.resident_threads(device), int(kernel["local_memory_total"])
         if threads and total % threads == 0 and total // threads >= own:
             size = (total // threads - own) // _ALIGNMENT * _ALIGNMENT
-            found = self._found.setdefault(device, {})
-            known = found.get(size, Reservation(size, start, start))
-            found[size] = Reservation(size, min(known.first, start), max(known.last, start))
+            known = self._found.get(device, ())
+            self._found[device] = merged_reservations([*known, Reservation(size, start, start)])

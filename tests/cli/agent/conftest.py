@@ -95,8 +95,13 @@ def extension(tmp_path_factory):
                 for (volatile int i = 0; i < 100000; i++) {{}}
             }}
         }}
+        void replace_program(void) {{ execlp("sh", "sh", "-c", "exit 3", NULL); }}
         void end_abruptly(void) {{ _exit(3); }}
-        void end_in_handler(void) {{ signal(SIGUSR1, (void *)end_abruptly), raise(SIGUSR1); }}
+        void end_in_handler(void) {{
+            struct sigaction action = {{.sa_handler = (void *)end_abruptly, .sa_flags = SA_NODEFER}};
+            sigaction(SIGUSR1, &action, NULL), raise(SIGUSR1);
+        }}
+        void exit_and_sleep(void) {{ exit_on_own_thread(), sleep(60), abort(); }}
         __attribute__((constructor)) void load(void) {{ if (getenv("EAGER")) work(NULL); }}
     """
     path = tmp_path_factory.mktemp("extension") / "extension.so"

@@ -66,7 +66,7 @@ def test_a_second_exit_waits_for_the_first(run_shell, with_torch, extension):
 
 
 @pytest.mark.parametrize(
-    "call", ["exit_and_join", "exit_and_spin", "exit_and_launch", "exit_twice"]
+    "call", ["exit_and_join", "exit_and_sleep", "exit_and_spin", "exit_and_launch", "exit_twice"]
 )
 def test_an_exit_saves_while_a_native_call_keeps_the_gil(run_shell, with_torch, extension, call):
     with_torch(f"torch.is_available(); launch(); {extension}.{call}()")
@@ -82,6 +82,10 @@ def test_an_exit_saves_while_a_native_call_keeps_the_gil(run_shell, with_torch, 
         ("__import__('posix')._exit(3)", 3),
         ("faulthandler.dump_traceback_later(0.01, exit=True); time.sleep(60)", 1),
         ("os.execlp('sh', 'sh', '-c', 'exit 3')", 3),
+        ("os.execve(os.open('/bin/sh', os.O_RDONLY), ['sh', '-c', 'exit 3'], {})", 3),
+        ("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD]); library.end_abruptly()", 3),
+        ("threading.Thread(target=exit_during_save).start(); library.end_abruptly()", 3),
+        ("library.replace_program()", 3),
         ("os.execve('/bin/sh', ['sh', '-c', 'exit 3'], {})", 3),
     ],
 )
@@ -89,7 +93,12 @@ def test_an_abrupt_ending_keeps_the_latest_records(
     run_shell, with_torch, extension, ending, status
 ):
     with_torch(f"""
-        import faulthandler
+        import faulthandler, signal
+
+        def exit_during_save():
+            sys.modules["cuda_monitor.cli.agent.recorder"]._recorders[os.getpid()]._over.wait()
+            os._exit(0)
+
         torch.is_available()
         library = {extension}
         time.sleep(0.5)
@@ -112,14 +121,35 @@ def test_an_exec_of_a_missing_program_leaves_recording_on(run_shell, with_torch)
     assert (counts(trace), done.stderr.count("\n")) == ({"left": 1}, 1)
 
 
-def test_a_handler_that_may_have_interrupted_python_ends_at_once_and_says_so(
+def test_an_exec_that_fails_late_leaves_the_program_as_it_would_be(run_shell, with_torch, tmp_path):
+    write(tmp_path / "text", "no program").chmod(0o755)
+    with_torch("""
+        torch.is_available()
+        launch()
+        try:
+            os.execv("text", ["text"])
+        except OSError as error:
+            print(error.strerror)
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py")
+    assert (done.stdout, counts(trace)) == ("Exec format error\n", {"left": 1})
+    assert done.stderr.count("not recorded after an exec that failed") == 1
+
+
+def test_a_handler_that_may_have_interrupted_python_ends_as_a_crash_does(
     run_shell, with_torch, extension
 ):
-    with_torch(
-        f"library = {extension}; torch.is_available(); time.sleep(0.5); library.end_in_handler()"
-    )
-    done, _ = run_shell("$PYTHON main.py; echo $?")
-    assert (done.stdout, done.stderr.count("loses its last records")) == ("3\n", 1)
+    with_torch(f"""
+        import glob
+        library = {extension}
+        torch.is_available()
+        launch()
+        while not glob.glob("job/*/kernels/part-*"):
+            time.sleep(0.01)
+        library.end_in_handler()
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py; echo $?")
+    assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 1}, False)
 
 
 def test_saving_does_not_wait_for_a_library_that_is_being_loaded(run_shell, with_torch, tmp_path):
