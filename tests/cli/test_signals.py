@@ -193,8 +193,9 @@ def test_a_gpu_that_hangs_does_not_keep_the_process_alive(job, tmp_path):
     assert (len(trace.kernels), trace.health.incomplete, trace.info.finished) == (5, 1, True)
 
 
-def test_a_native_call_that_keeps_the_gil_lends_it_for_the_save(job, tmp_path):
-    launcher = job.start(wait="gpu.launch(count=2); deadlock(ctypes.PyDLL(None))")
+@pytest.mark.parametrize("call", ["deadlock(ctypes.PyDLL(None))", "ctypes.PyDLL(None).sleep(100)"])
+def test_a_native_call_that_keeps_the_gil_lends_it_for_the_save(job, tmp_path, call):
+    launcher = job.start(wait=f"gpu.launch(count=2); {call}")
     time.sleep(0.5)
     os.kill(launcher, signal.SIGTERM)
     assert job.end() == (-signal.SIGTERM, "")

@@ -9,7 +9,7 @@ from libc.signal cimport SIGURG
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memset, strstr
 from posix.signal cimport SA_RESTART, SA_SIGINFO, sigaction, sigaction_t, siginfo_t
-from posix.unistd cimport usleep
+from posix.unistd cimport sleep, usleep
 
 from cuda_monitor._native.system cimport atomic_get, atomic_set, pthread_t, start_thread, steady
 
@@ -82,6 +82,8 @@ cdef struct CodeRange:
 cdef enum:
     MOST_RANGES = 256
     PROBE_US = 10_000
+    # A call whose wait was cut short goes on only if the exit seems to be waiting for it.
+    SECONDS_TO_EXIT = 5
 
 
 cdef int64_t STUCK_NS = 300_000_000
@@ -177,16 +179,22 @@ cdef bint is_safe(uintptr_t address, bint was_woken) noexcept nogil:
     return True
 
 
+cdef bint has_cut_wait_short(void* context) noexcept nogil:
+    """Whether the signal of this context made a system call fail. That may be unexpected."""
+    return system_call_result(context) == -errno.EINTR
+
+
 cdef void lend_if_safe(int number, siginfo_t* info, void* context) noexcept nogil:
     cdef int saved_errno = errno.errno
     cdef int64_t end = steady() + LOAN_NS
+    cdef bint was_woken = has_cut_wait_short(context)
     cdef PyThreadState* own
-    # A call whose wait was cut short must never go on, as it might take that for an error.
-    cdef bint was_woken = system_call_result(context) == -errno.EINTR
     if holds_gil() and is_safe(instruction(context), was_woken):
         PyGC_Disable()  # A collection would visit objects that the call has yet to fill in.
         own = PyEval_SaveThread()
-        while was_woken or (steady() < end and not atomic_get(&is_over)):
+        while not atomic_get(&is_over) and (was_woken or steady() < end):
             usleep(PROBE_US)
+        if was_woken:
+            sleep(SECONDS_TO_EXIT)
         PyEval_RestoreThread(own)
     errno.errno = saved_errno

@@ -25,7 +25,12 @@ from posix.time cimport nanosleep, timespec
 from posix.types cimport pid_t
 from posix.unistd cimport _exit, getpid, usleep
 
-from cuda_monitor._native.host.gil_loan cimport holds_gil, keep_gil_moving, stop_borrowing
+from cuda_monitor._native.host.gil_loan cimport (
+    has_cut_wait_short,
+    holds_gil,
+    keep_gil_moving,
+    stop_borrowing,
+)
 from cuda_monitor._native.system cimport steady
 
 
@@ -103,6 +108,8 @@ cdef void handle(int number, siginfo_t* info, void* context) noexcept nogil:
             # line above has already made sure that the process ends even then.
             Py_AddPendingCall(pause_main_thread, NULL)
         sem_post(&any_arrival)
+        if is_fatal and holds_gil() and has_cut_wait_short(context):
+            sleep_through_signals(SECONDS_OF_PAUSE)  # The GIL is borrowed from here.
     elif is_fatal:
         end_by(number)
     errno.errno = saved_errno

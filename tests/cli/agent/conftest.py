@@ -98,7 +98,8 @@ def extension(tmp_path_factory):
         void replace_program(void) {{ execlp("sh", "sh", "-c", "exit 3", NULL); }}
         void end_abruptly(void) {{ _exit(3); }}
         void end_in_handler(void) {{
-            struct sigaction action = {{.sa_handler = (void *)end_abruptly, .sa_flags = SA_NODEFER}};
+            struct sigaction action = {{.sa_flags = SA_NODEFER}};
+            action.sa_handler = (void *)end_abruptly;
             sigaction(SIGUSR1, &action, NULL), raise(SIGUSR1);
         }}
         void exit_and_sleep(void) {{ exit_on_own_thread(), sleep(60), abort(); }}
