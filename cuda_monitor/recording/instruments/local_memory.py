@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from cuda_monitor.tables.info import Reservation, merged_reservations
 
 _NEEDED = {"start", "device_id", "correlation_id", "local_memory_total"}
 _ALIGNMENT = 16
+_FIRST_ROWS = 4096
 _MOST_WAITING = 4096
 """A launch that a graph captures has an answer, but never a kernel."""
 
@@ -33,9 +35,12 @@ class LocalMemoryInstrument(Instrument):
             return
         self._waiting.update(draft.logged["stack_frames"].tolist())
         wanted = np.array(list(self._waiting), np.uint32)
-        for chunk in spill.chunks(kernels) if self._waiting else ():
+        # Most functions are asked about only at their first launch, so the first rows often do.
+        for chunk in chain([kernels[:_FIRST_ROWS]], spill.chunks(kernels)):
+            if not self._waiting:
+                break
             ids = chunk["correlation_id"].astype(np.uint32)
-            early = np.flatnonzero(ids <= wanted.max())  # Most functions are asked about once.
+            early = np.flatnonzero(ids <= wanted.max())
             for index in early[np.isin(ids[early], wanted)].tolist():
                 if (own := self._waiting.pop(int(ids[index]), None)) is not None:
                     self._note(chunk[index], own)
