@@ -1,8 +1,8 @@
 """Each kernel's own local memory, from a total that also holds a part which is the driver's.
 
 CUPTI's figure for a thread stays 0 for a kernel with a stack frame. Its total is for all the
-threads that the device can hold. The driver's part grows when certain code is loaded, and never
-shrinks. So it is known from a launch at which it was measured, up to the last that shows no more.
+threads that the device can hold. The driver's part grows when certain code is loaded. So it is
+known from a launch at which it was measured, up to the last that shows no more.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from cuda_monitor.analysis.columns import Column, column, distinct_values, group
 from cuda_monitor.analysis.multiprocessors import LIMITS, WARP, has_no_registers_left
 from cuda_monitor.tables import Device, Rows, Tables
 
-_LARGEST_PART = 1024
-"""Drivers have been seen to reserve 576 and 928 bytes a thread."""
+_LARGEST_PART = 2048
+"""Drivers have been seen to reserve 576, 928 and 1,104 bytes a thread."""
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -64,12 +64,7 @@ class _DriverPart:
             *((each.bytes, each.last) for each in device.reservations),
         ]
         """It had this size or less, until this time."""
-        # The driver's answer leaves out a stack whose depth the compiler could not tell.
-        self._at_least = [
-            (each.bytes, each.first)
-            for each in device.reservations
-            if each.bytes <= self._upper(np.array([each.first]))[0]
-        ]
+        self._at_least = [(each.bytes, each.first) for each in device.reservations]
         """It had this size or more, from this time on."""
 
     def beyond(self, kernels: Rows) -> LocalBytes:
@@ -79,8 +74,9 @@ class _DriverPart:
             return LocalBytes(exact, exact)
         exact[is_open] = self._as_in_other_launches(where(kernels, is_open))
         upper = self._upper(kernels["start"])
-        ceiling = np.maximum(self._lower(kernels["start"]), _LARGEST_PART)
-        upper = np.where(_may_spill(kernels), np.minimum(upper, ceiling), upper)
+        upper = np.where(_may_spill(kernels), np.minimum(upper, _LARGEST_PART), upper)
+        # The bounds can cross if a device has had several contexts, each with a part of its own.
+        upper = np.maximum(upper, self._lower(kernels["start"]))
         return LocalBytes(exact, np.where(exact < 0, (totals - upper).clip(0), exact))
 
     def _exact(self, kernels: Rows) -> Column:

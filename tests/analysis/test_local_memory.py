@@ -46,16 +46,17 @@ def test_the_drivers_answers_settle_the_rest():
     assert local_of(launches, [(576, 1000, 2000)]) == {("a", 2640), ("b", 32)}
 
 
-def test_an_answer_that_a_later_total_contradicts_is_left_out():
-    launches = [("a", 608), ("recursive", 1600), ("a", 608)]
-    answers = [(576, 1000, 3000), (1600, 2000, 2000)]
-    assert local_of(launches, answers) == {("a", 32), ("recursive", 1024)}
+def test_a_part_that_shrinks_gives_no_kernel_local_memory():
+    answers = [(576, 1000, 3000), (1104, 2000, 2000)]
+    rows = occupancy_of([("a", 576), ("in another context", 1104), ("a", 576)], answers)
+    assert not (rows.local_bytes > 0).any()
+    assert not rows.least_local_bytes.any()
 
 
 def test_a_spill_shows_even_if_no_other_kernel_ran():
     row = one(unasked := replace(H100, reservations=()), registers=255, local=2640)
     assert np.isnan(row.local_bytes)
-    assert 2500 < row.least_local_bytes <= 2640
+    assert 1500 < row.least_local_bytes <= 2640
     assert one(unasked, registers=255).least_local_bytes == 0
 
 

@@ -43,12 +43,14 @@ def test_an_exception_in_on_batch_is_reported_and_stops_nothing(capfd):
         cm.Monitor() as other,
         cm.Monitor(on_batch=on_batch, interval=0.02) as monitor,
     ):
-        for _ in range(10):
+        for launched in range(100, 1001, 100):
             gpu.launch(count=100)
-            time.sleep(0.03)
+            # A crowded host or GPU could otherwise put them all in one batch.
+            while sum(len(batch.kernels) for batch in batches) < launched:
+                time.sleep(0.01)
 
     assert "a fault in the callback" in "".join(warned) + capfd.readouterr().err
-    assert sum(len(batch.kernels) > 0 for batch in batches) > 1
+    assert sum(len(batch.kernels) > 0 for batch in batches) >= 10
     assert threads - {threading.main_thread()}
     assert counts(cm.concat(batches)) == {"tiny": 1000}
     assert len(monitor.trace.kernels) == 0

@@ -4,7 +4,7 @@ The answers are samples, from which `recording/instruments/local_memory.py` lear
 part of each kernel's total. So a launch that is not asked about never gets a wrong figure.
 """
 
-from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from cuda_monitor._native.buffers.queue_state cimport QUEUES
 from cuda_monitor._native.host.call_log cimport log_stack_frame
@@ -41,13 +41,14 @@ cdef enum:
 
 cdef struct AskedFunction:
     size_t key  # Its handle, mixed with its context's. 0 if the slot is free.
-    size_t due  # When to ask again.
+    size_t has_frame
 
 
-# A larger total can mean a frame, or that the driver's part has grown. So a function that has a
-# frame is asked about again.
+# A larger total can mean a frame, or that the driver's part has grown. So functions that have a
+# frame are asked about again, one of them in each period.
 cdef int64_t PERIOD_NS = 1_000_000
 cdef AskedFunction asked[QUEUES][SLOTS]
+cdef size_t asked_at[QUEUES]
 cdef bint has_looked_up
 
 
@@ -60,7 +61,6 @@ cdef void prepare_asking(const QueueState* queue) noexcept:
         has_looked_up = True
     for i in range(SLOTS):
         if atomic_get(&asked[queue.index][i].key):
-            atomic_set(&asked[queue.index][i].due, 0)
             atomic_set(&asked[queue.index][i].key, 0)
 
 
@@ -78,14 +78,17 @@ cdef void ask_if_due(
     cdef AskedFunction* slot = slot_for(asked[queue.index], key)
     if slot == NULL:
         return
-    cdef int64_t due = atomic_get(&slot.due)
-    if due == INT64_MAX or steady() < due:
-        return
+    if atomic_get(&slot.key) == key:
+        if not atomic_get(&slot.has_frame):
+            return
+        if steady() - <int64_t>atomic_get(&asked_at[queue.index]) < PERIOD_NS:
+            return
     cdef int size
     if own_calls.begin_own_calls():
         size = local_size(function)
+        atomic_set(&slot.has_frame, size > 0)
         atomic_set(&slot.key, key)
-        atomic_set(&slot.due, steady() + PERIOD_NS if size > 0 else INT64_MAX)
+        atomic_set(&asked_at[queue.index], steady())
         if size >= 0:
             log_stack_frame(queue, launch.correlationId, size)
     own_calls.end_own_calls()

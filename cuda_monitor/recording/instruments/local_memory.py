@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -11,6 +13,7 @@ from cuda_monitor.cupti import _driver
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import Instrument
+from cuda_monitor.tables import Rows
 from cuda_monitor.tables.info import Reservation, merged_reservations
 
 _NEEDED = {"start", "device_id", "correlation_id", "local_memory_total"}
@@ -18,6 +21,8 @@ _ALIGNMENT = 16
 _FIRST_ROWS = 4096
 _MOST_WAITING = 4096
 """A launch that a graph captures has an answer, but never a kernel."""
+
+_resident_threads = cache(_driver.resident_threads)
 
 
 @dataclass(eq=False)
@@ -41,16 +46,18 @@ class LocalMemoryInstrument(Instrument):
                 break
             ids = chunk["correlation_id"].astype(np.uint32)
             early = np.flatnonzero(ids <= wanted.max())
-            for index in early[np.isin(ids[early], wanted)].tolist():
-                if (own := self._waiting.pop(int(ids[index]), None)) is not None:
-                    self._note(chunk[index], own)
+            self._measure(chunk[early[np.isin(ids[early], wanted)]])
         self._waiting = dict(list(self._waiting.items())[-_MOST_WAITING:])
         draft.reservations = dict(self._found)
 
-    def _note(self, kernel: np.void, own: int) -> None:
-        device, start = int(kernel["device_id"]), int(kernel["start"])
-        threads, total = _driver.resident_threads(device), int(kernel["local_memory_total"])
-        if threads and total % threads == 0 and total // threads >= own:
-            size = (total // threads - own) // _ALIGNMENT * _ALIGNMENT
-            known = self._found.get(device, ())
-            self._found[device] = merged_reservations([*known, Reservation(size, start, start)])
+    def _measure(self, kernels: Rows) -> None:
+        launches = kernels[["correlation_id", "device_id", "start", "local_memory_total"]]
+        starts: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        for correlation_id, device, start, total in launches.tolist():
+            own = self._waiting.pop(correlation_id & 0xFFFFFFFF, None)
+            threads = _resident_threads(device)
+            if own is not None and threads and total % threads == 0 and total // threads >= own:
+                starts[device, (total // threads - own) // _ALIGNMENT * _ALIGNMENT].append(start)
+        for (device, size), times in starts.items():
+            known, new = self._found.get(device, ()), Reservation(size, min(times), max(times))
+            self._found[device] = merged_reservations([*known, new])
