@@ -1,13 +1,23 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 
+# How far a record has come while CUPTI holds its buffer: see `held.pyx`.
+cdef enum RecordProgress:
+    UNSEEN
+    SEEN_FINISHED
+    DUE
+    TAKEN
+
+
 cdef struct PoolBuffer:
     PoolBuffer* next
     uint8_t* data
     size_t size
     size_t filled  # While it is lent, how much CUPTI may fill.
     uint64_t serial  # Counts up in the order in which buffers were handed out.
+    int64_t lent_at
     int64_t returned_at
+    uint8_t* progress  # A `RecordProgress` for each record in turn, or null if all are unseen.
     bint is_call_log
     uint32_t* layout
     size_t layout_words

@@ -114,7 +114,8 @@ cdef PoolBuffer* allocate(size_t size) noexcept nogil:
 
 cdef void pool_release(Pool* pool, PoolBuffer* buffer) noexcept nogil:
     free(buffer.layout)
-    buffer.layout = NULL
+    free(buffer.progress)
+    buffer.layout, buffer.progress = NULL, NULL
     buffer.layout_words = 0
     buffer.returned_at = 0 if buffer.is_call_log else steady()
     if buffer.size + SLACK != pool.buffer_size:

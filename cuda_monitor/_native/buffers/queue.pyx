@@ -4,42 +4,37 @@ cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy
 
+from cuda_monitor._native.buffers.held cimport Copies, copy_layout, copy_records, take_finished
 from cuda_monitor._native.buffers.queue_state cimport (
     QUEUES,
     QueueHooks,
     queue_callbacks,
+    queue_catch_up,
     queue_claim,
     queue_decode,
     queue_release,
     queue_submit_calls,
-    queue_trim,
 )
 from cuda_monitor._native.buffers.pool cimport BufferList, pool_clear, list_pop
 from cuda_monitor._native.system cimport (
     atomic_set,
-    copy_racing,
     peek,
     pthread_cond_broadcast,
-    pthread_cond_wait,
     pthread_join,
     pthread_mutex_lock,
     pthread_mutex_unlock,
     start_thread,
     steady,
-    store32,
 )
 from cuda_monitor._native.buffers.window cimport (
     ByteRange,
     edge_in,
-    stride_of,
     window_covers,
     window_end,
     window_open,
     window_span,
 )
-from cuda_monitor._native.decode.plan cimport KIND_BITS
 
 import os
 from array import array
@@ -77,41 +72,6 @@ cdef size_t length(const BufferList* buffers) noexcept nogil:
     while buffer:
         count, buffer = count + 1, buffer.next
     return count
-
-
-# Finished records fill the first half of `data`, and unfinished ones the second.
-cdef struct Copies:
-    uint8_t* data
-    size_t half
-    size_t finished
-    size_t unfinished
-
-
-cdef bint copy_records(
-    const PoolBuffer* buffer, ByteRange span, const uint32_t* layout, size_t words, Copies* copies
-) noexcept nogil:
-    """False once there is no room for more."""
-    cdef size_t at = span.begin, stride = 0
-    cdef uint32_t kind, previous = 0
-    cdef uint8_t* target
-    while at + 4 <= span.end:
-        copy_racing(<uint8_t*>&kind, buffer.data + at, 4)
-        if kind != previous:
-            stride, previous = stride_of(kind, layout, words), kind
-        if kind == 0 or stride == 0 or at + stride > buffer.filled:
-            break
-        if copies.finished + copies.unfinished + stride > copies.half:
-            return False
-        if kind == kind & KIND_BITS:
-            target = copies.data + copies.finished
-            copies.finished += stride
-        else:
-            target = copies.data + copies.half + copies.unfinished
-            copies.unfinished += stride
-        copy_racing(target, buffer.data + at, stride)
-        store32(target, kind & KIND_BITS)
-        at += stride
-    return True
 
 
 @cython.final
@@ -238,17 +198,19 @@ cdef class BufferQueue:
 
     def catch_up(self):
         """Wait until all that has come back is decoded. Returns how many calls were dropped."""
-        cdef QueueState* queue = self.locked()
-        queue_submit_calls(queue)
-        queue_trim(queue)
-        cdef uint64_t turn = queue.submitted
-        cdef size_t dropped = queue.dropped_calls
-        queue.dropped_calls = 0
+        cdef QueueState* queue = self.live()
         with nogil:
-            while queue.decoded < turn:
-                pthread_cond_wait(&queue.progress, &queue.lock)
-            pthread_mutex_unlock(&queue.lock)
+            queue_catch_up(queue)
+        cdef size_t dropped = self.locked().dropped_calls
+        queue.dropped_calls = 0
+        pthread_mutex_unlock(&queue.lock)
         return dropped
+
+    def take_finished(self):
+        """After a flush, decode the finished work in buffers that CUPTI has held for long."""
+        cdef QueueState* queue = self.live()
+        with nogil:
+            take_finished(queue)
 
     def next_serial(self):
         """The serial of the next buffer to be handed out."""
@@ -301,22 +263,18 @@ cdef class BufferQueue:
     def copy_held(self, size_t most_bytes, Decoder decoder=None):
         """Copies of the oldest records that CUPTI holds: (finished, unfinished, their layout).
 
-        CUPTI writes the times of finished work at a flush, even if it keeps the buffer. The layout
-        is empty if no v2 buffer has brought one yet. With a decoder, only the records in its window
-        are copied, and it does not get those buffers when they come back.
+        Those that `take_finished` has decoded are left out. The layout is empty if no v2 buffer has
+        brought one yet. With a decoder, only the records in its window are copied, and it does not
+        get those buffers when they come back.
         """
         cdef Copies copies = Copies(<uint8_t*>malloc(2 * most_bytes), most_bytes, 0, 0)
         cdef QueueState* queue = self.lock_windows()
         cdef Window* window = self.find(decoder)[0]
         cdef ByteRange span
-        cdef size_t words = queue.classic_words or queue.latest_words
-        cdef uint32_t* layout = <uint32_t*>malloc(4 * words + 1)
+        cdef size_t words
+        cdef uint32_t* layout = copy_layout(queue, &words)
         cdef PoolBuffer* buffer = queue.lent.first
         if copies.data and layout and words:
-            memcpy(
-                layout, queue.classic_layout if queue.classic_words else queue.latest_layout,
-                4 * words
-            )
             while buffer:
                 span = ByteRange(0, buffer.filled)
                 if window:

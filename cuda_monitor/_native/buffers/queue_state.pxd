@@ -33,6 +33,7 @@ cdef struct QueueState:
     bint shares  # All threads write to one buffer, the last that was lent.
     size_t portion  # How much of a shared buffer to lend.
     int64_t last_lent_at
+    int64_t last_looked_at  # For finished records in held buffers. `decoding` guards it.
     bint follows_full  # The last one took over from one that was full, with no flush in between.
     size_t fixed_limit
     QueueHooks hooks
@@ -58,5 +59,7 @@ cdef PoolBuffer* queue_acquire(QueueState* queue) noexcept nogil
 cdef void queue_submit_calls(QueueState* queue) noexcept nogil
 cdef void queue_release(QueueState* queue, PoolBuffer* buffer) noexcept nogil
 cdef void queue_trim(QueueState* queue) noexcept nogil
+cdef void queue_catch_up(QueueState* queue) noexcept nogil
+cdef QueueState* queue_with_window(void* decoder) noexcept nogil
 cdef void* queue_decode(void* queue) noexcept nogil
 cdef dict queue_callbacks(QueueState* queue)

@@ -4,9 +4,11 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport malloc
 from libc.string cimport memset
 
-from cuda_monitor._native.decode.decoder cimport ACTIVITY, CALL_LOG, Decoder
+from cuda_monitor._native.decode.decoder cimport Decoder
 from cuda_monitor._native.decode.plan cimport FieldLayout, KindLayout
 from cuda_monitor._native.buffers.pool cimport (
+    DUE,
+    UNSEEN,
     pool_acquire,
     pool_release,
     pool_trim,
@@ -25,7 +27,7 @@ from cuda_monitor._native.system cimport (
     pthread_mutex_unlock,
     steady,
 )
-from cuda_monitor._native.buffers.window cimport ByteRange, window_span
+from cuda_monitor._native.buffers.window cimport window_decode
 from cuda_monitor._native.abi cimport (
     CUpti_ActivityFieldLayoutEntry,
     CUpti_ActivityRecordLayout,
@@ -158,7 +160,7 @@ cdef void request(int index, uint8_t** data, size_t* size, size_t* most) noexcep
     data[0], size[0], most[0] = NULL, 0, 0
     if buffer:
         buffer.filled = min(next_portion(queue), buffer.size) if queue.shares else buffer.size
-        data[0], size[0] = buffer.data, buffer.filled
+        data[0], size[0], buffer.lent_at = buffer.data, buffer.filled, steady()
         list_push(&queue.lent, buffer)
     elif queue.hooks.on_refused:
         queue.hooks.on_refused()
@@ -233,6 +235,32 @@ cdef void queue_submit_calls(QueueState* queue) noexcept nogil:
         queue.call_log = NULL
 
 
+cdef void queue_catch_up(QueueState* queue) noexcept nogil:
+    """Wait until all that has come back, and all the calls so far, are decoded."""
+    pthread_mutex_lock(&queue.lock)
+    queue_submit_calls(queue)
+    queue_trim(queue)
+    cdef uint64_t turn = queue.submitted
+    while queue.decoded < turn:
+        pthread_cond_wait(&queue.progress, &queue.lock)
+    pthread_mutex_unlock(&queue.lock)
+
+
+cdef QueueState* queue_with_window(void* decoder) noexcept nogil:
+    """The queue that fills this decoder, if any."""
+    cdef Window* window
+    cdef size_t i
+    for i in range(QUEUES):
+        pthread_mutex_lock(&queues[i].lock)
+        window = queues[i].windows
+        while window and window.decoder != decoder:
+            window = window.next
+        pthread_mutex_unlock(&queues[i].lock)
+        if window:
+            return &queues[i]
+    return NULL
+
+
 cdef void* queue_decode(void* argument) noexcept nogil:
     """The decoding thread: runs until the queue is closed and nothing is left."""
     cdef QueueState* queue = <QueueState*>argument
@@ -262,7 +290,6 @@ cdef void* queue_decode(void* argument) noexcept nogil:
 cdef void distribute(QueueState* queue, PoolBuffer* buffer) noexcept nogil:
     cdef const uint32_t* layout = buffer.layout
     cdef size_t words = buffer.layout_words
-    cdef ByteRange span
     if buffer.is_call_log:
         layout, words = queue.call_layout, queue.call_words
     elif queue.classic_words:
@@ -270,12 +297,7 @@ cdef void distribute(QueueState* queue, PoolBuffer* buffer) noexcept nogil:
     pthread_mutex_lock(&queue.decoding)
     cdef Window* window = queue.windows
     while window:
-        span = window_span(window, buffer, layout, words)
-        if span.begin < span.end:
-            (<Decoder>window.decoder).decode(
-                CALL_LOG if buffer.is_call_log else ACTIVITY, buffer.data + span.begin,
-                span.end - span.begin, layout, words
-            )
+        window_decode(window, buffer, layout, words, UNSEEN, DUE)
         window = window.next
     pthread_mutex_unlock(&queue.decoding)
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cuda_monitor._native.buffers.pool cimport PoolBuffer
+from cuda_monitor._native.buffers.pool cimport PoolBuffer, RecordProgress
 
 
 # A place between two records of a buffer that CUPTI was still filling.
@@ -26,6 +26,14 @@ cdef struct ByteRange:
     size_t end
 
 
+# A way through the records of a buffer, which CUPTI may be adding to. It begins as all zeros.
+cdef struct RecordCursor:
+    size_t at
+    size_t stride
+    size_t count  # How many records it has met, the present one included.
+    uint32_t kind
+
+
 cdef WindowEdge edge_in(const PoolBuffer* buffer) noexcept nogil
 cdef void window_open(Window* window, uint64_t serial, const PoolBuffer* filling) noexcept nogil
 cdef void window_end(Window* window, uint64_t serial, const PoolBuffer* filling) noexcept nogil
@@ -33,4 +41,11 @@ cdef bint window_covers(const Window* window, const PoolBuffer* buffer) noexcept
 cdef ByteRange window_span(
     const Window* window, const PoolBuffer* buffer, const uint32_t* layout, size_t words
 ) noexcept nogil
+cdef void window_decode(
+    const Window* window, const PoolBuffer* buffer, const uint32_t* layout, size_t words,
+    RecordProgress least, RecordProgress most
+) noexcept nogil
 cdef size_t stride_of(uint32_t kind, const uint32_t* layout, size_t words) noexcept nogil
+cdef bint next_record(
+    RecordCursor* cursor, const PoolBuffer* buffer, const uint32_t* layout, size_t words
+) noexcept nogil

@@ -6,8 +6,10 @@ all threads share. That one is `filling` here, and the window's edge cuts throug
 
 from libc.stdint cimport UINT64_MAX
 
+from cuda_monitor._native.buffers.pool cimport UNSEEN
+from cuda_monitor._native.decode.decoder cimport ACTIVITY, CALL_LOG, Channel, Decoder
 from cuda_monitor._native.decode.plan cimport KIND_BITS, FieldLayout, KindLayout
-from cuda_monitor._native.system cimport load32, peek
+from cuda_monitor._native.system cimport copy_racing, load32, peek
 
 
 cdef void window_open(Window* window, uint64_t serial, const PoolBuffer* filling) noexcept nogil:
@@ -46,6 +48,33 @@ cdef ByteRange window_span(
     return span
 
 
+cdef void window_decode(
+    const Window* window, const PoolBuffer* buffer, const uint32_t* layout, size_t words,
+    RecordProgress least, RecordProgress most
+) noexcept nogil:
+    """Give the window's decoder its records of a buffer, if their progress is in this range."""
+    cdef ByteRange span = window_span(window, buffer, layout, words)
+    cdef RecordCursor record = RecordCursor(0, 0, 0, 0)
+    while buffer.progress and next_record(&record, buffer, layout, words) and record.at < span.end:
+        if not least <= buffer.progress[record.count - 1] <= most:
+            decode(window, buffer, ByteRange(span.begin, record.at), layout, words)
+            span.begin = max(span.begin, record.at + record.stride)
+    if least != UNSEEN:  # What cannot be stepped over is left until the buffer has come back.
+        span.end = min(span.end, record.at)
+    decode(window, buffer, span, layout, words)
+
+
+cdef void decode(
+    const Window* window, const PoolBuffer* buffer, ByteRange span, const uint32_t* layout,
+    size_t words
+) noexcept nogil:
+    cdef Channel channel = CALL_LOG if buffer.is_call_log else ACTIVITY
+    if span.begin < span.end:
+        (<Decoder>window.decoder).decode(
+            channel, buffer.data + span.begin, span.end - span.begin, layout, words
+        )
+
+
 cdef WindowEdge edge_in(const PoolBuffer* buffer) noexcept nogil:
     """CUPTI zeroes a buffer before its first record, and every record has a nonzero kind."""
     if buffer == NULL:
@@ -67,6 +96,20 @@ cdef size_t record_from(
             return at
         at += stride
     return min(at, buffer.filled)
+
+
+cdef bint next_record(
+    RecordCursor* cursor, const PoolBuffer* buffer, const uint32_t* layout, size_t words
+) noexcept nogil:
+    """Step on. False if no whole record of a known kind comes next."""
+    cdef uint32_t kind = 0
+    cursor.at += cursor.stride
+    if cursor.at + sizeof(kind) <= buffer.filled:
+        copy_racing(<uint8_t*>&kind, buffer.data + cursor.at, sizeof(kind))
+    if kind != cursor.kind:
+        cursor.kind, cursor.stride = kind, stride_of(kind, layout, words) if kind else 0
+    cursor.count += 1
+    return sizeof(kind) <= cursor.stride <= buffer.filled - cursor.at
 
 
 cdef size_t stride_of(uint32_t kind, const uint32_t* layout, size_t words) noexcept nogil:
