@@ -67,6 +67,8 @@ def test_a_loader_gets_no_backward_kernel():
         batches = []
         with cm.Monitor(on_batch=batches.append, interval=0.005), repeating(load):
             call(partial(train, scope))
+            while len(batches) < 3:
+                time.sleep(0.005)
         whole = cm.concat(batches)
         case = work.__name__, scope, call.__name__
         assert whole.health.ok, whole.health
