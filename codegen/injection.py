@@ -11,6 +11,8 @@ from codegen.extensions import BuildExtensions, compiler_flags
 
 _FOLDER = Path("cuda_monitor/_native/injection")
 _NAME = "libinjection"
+_SONAME = "libcuda_monitor_injection.so"
+"""`recording/session/inherited.py` finds it by this name."""
 
 
 def library() -> Extension:
@@ -34,7 +36,8 @@ class BuildWithInjection(BuildExtensions):
         compiling, linking = compiler_flags(self.options)
         extension.include_dirs = self.headers.include_dirs
         extension.extra_compile_args = [*compiling, "-fvisibility=hidden"]
-        # Its thread and its handlers outlive any `dlclose`.
-        extension.extra_link_args = [*linking, "-Wl,-z,nodelete"]
+        # Its thread and its handlers outlive any `dlclose`. And its own calls to `_exit` and `exec`
+        # must be bound before it has redirected those.
+        extension.extra_link_args = [*linking, "-Wl,-z,nodelete,-z,now", f"-Wl,-soname,{_SONAME}"]
         extension.libraries = ["dl"]
         super(BuildExtensions, self).build_extension(extension)

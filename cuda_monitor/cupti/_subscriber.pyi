@@ -20,6 +20,7 @@ class Subscriber:
         shared: bool = False,
         _callback: tuple[int, int] | None = None,
         _classic: bool = False,
+        _inherited: int = 0,
     ) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(

@@ -127,7 +127,8 @@ cdef class Subscriber:
     cdef set kinds
 
     def __init__(
-        self, str name="cuda_monitor", *, bint shared=False, _callback=None, bint _classic=False
+        self, str name="cuda_monitor", *, bint shared=False, _callback=None, bint _classic=False,
+        size_t _inherited=0
     ):
         cdef char rival[abi.CUPTI_OLD_SUBSCRIBER_NAME_MIN_LEN + 1]
         cdef bytes encoded = name.encode()[:abi.CUPTI_SUBSCRIBER_NAME_MAX_LEN - 1]
@@ -144,7 +145,9 @@ cdef class Subscriber:
         function, userdata = _callback or (<size_t>dispatch, self.key)
         memset(rival, 0, sizeof(rival))
         with nogil:
-            if not _classic:
+            if _inherited:
+                handle, result = <abi.CUpti_SubscriberHandle>_inherited, abi.CUPTI_SUCCESS
+            elif not _classic:
                 result = subscribe(&handle, function, userdata, own_name, shared, rival)
             if result == abi.CUPTI_ERROR_NOT_SUPPORTED and not shared:
                 _classic = True

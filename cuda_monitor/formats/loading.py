@@ -67,10 +67,16 @@ def are_one_process(traces: list[Path]) -> bool:
     """Whether these are several traces that `run` saved of one process, one after another."""
     if len(traces) < 2:
         return False
-    numbered = re.compile(rf"{re.escape(str(min(traces)))}(-\d+)?")
-    if not all(numbered.fullmatch(str(each)) and identify(each) != "imported" for each in traces):
+    if any(each.parent != traces[0].parent or identify(each) == "imported" for each in traces):
         return False
-    infos = sorted(map(read_info, traces), key=lambda info: info.start or 0)
+    # Names are looked at first, as a job can have thousands of manifests.
+    try:
+        numbered = re.compile(rf".*-{read_info(traces[0]).pid}(-\d+)?")
+    except TraceFormatError:
+        return False
+    if not all(numbered.fullmatch(each.name) for each in traces):
+        return False
+    infos = sorted(map(read_info, traces), key=lambda info: (info.start or 0, info.end or 0))
     return all(
         one.pid
         and (one.host, one.pid) == (later.host, later.pid)

@@ -22,6 +22,7 @@ from cuda_monitor.recording.batches import held, spill
 from cuda_monitor.recording.batches.builder import BatchBuilder, SelectionDecoder
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import nvtx
+from cuda_monitor.recording.instruments.scopes import ScopeInstrument
 from cuda_monitor.recording.interrupts import (
     INTERRUPTED_WAIT,
     Deadline,
@@ -34,12 +35,14 @@ from cuda_monitor.recording.interrupts import (
 from cuda_monitor.recording.selection import NOTHING, Selection
 from cuda_monitor.recording.session import session
 from cuda_monitor.recording.session.member import Member
+from cuda_monitor.recording.session.window_ending import WindowEnding
 from cuda_monitor.recording.streamer import Streamer
 from cuda_monitor.tables import Health, Info, Tables, concat
 from cuda_monitor.tables.health import SAMPLED
 from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:
+    from cuda_monitor._native.host.scopes import ScopeLog
     from cuda_monitor.formats.saved.streaming import TraceWriter
 
 EXIT_TIMEOUT = 5.0
@@ -105,6 +108,18 @@ class Recording:
     def active(self) -> bool:
         return self.has_started and not self._is_stopping and self._pid == os.getpid()
 
+    @property
+    def interval(self) -> float:
+        """The seconds between batches."""
+        return self._options.interval
+
+    @property
+    def scope_log(self) -> ScopeLog:
+        """That of a recording which has started."""
+        (log,) = (each.log for each in self._instruments if isinstance(each, ScopeInstrument))
+        assert log is not None
+        return log
+
     # Starting
 
     def start(self, owner: object) -> None:
@@ -151,6 +166,7 @@ class Recording:
             self.member.detach_obstacle = next(filter(None, obstacles), None)
             self._builder = BatchBuilder(self._instruments, self._began, options.max_memory)
             self._session.join(self.member)
+            self._batch_began = max(self._began, self.member.inherited_at)
 
     def _undo_start(self) -> None:
         _log.debug("Undoing a start.")
@@ -179,6 +195,14 @@ class Recording:
         """Send a batch to the consumers now, rather than at the next interval."""
         if self.active and self._streamer is not None:
             self._streamer.deliver()
+
+    def deliver_launched(self, timeout: float, then: Callable[[], object]) -> None:
+        """Deliver the work launched so far, when it ends. `then` precedes any other batch."""
+        WindowEnding(self._session, self.member, Deadline(timeout)).catch_up()
+        if self.active and self._streamer is not None:
+            with self._streamer.turn:
+                self._streamer.deliver()
+                then()
 
     def stalled_for(self) -> float:
         """For how many seconds the oldest unfinished work has made no progress."""
@@ -253,30 +277,34 @@ class Recording:
                 known, member.total_health = member.total_health, member.total_health + batch.health
             if member.total_health != known and not batch.health.ok:
                 member.warn_once(str(batch.health), has_dropped=bool(batch.health.dropped))
-            info = self._info(batch, draft)
+            info = self._info_of(batch, draft)
             self._batch_began = now
             return builder.with_launchers(replace(batch, info=info), is_last=draft.is_last)
 
-    def _info(self, batch: Tables, draft: Draft) -> Info:
-        names, workers = process.threads(process.thread_ids(batch))
+    def info(self) -> Info:
+        """What can be told of the next batch before it is cut."""
         cupti = library.load()
         return Info(
             records=self.member.records,
             cupti_version=cupti.version,
             cupti_path=cupti.path,
-            devices=tuple(
-                replace(device, reservations=draft.reservations.get(device.id, ()))
-                for device in process.devices()
-            ),
+            devices=process.devices(),
             host=os.uname().nodename,
             pid=os.getpid(),
             rank=process.rank(),
             start=self._batch_began,
-            end=draft.now,
-            thread_names=names,
-            worker_threads=workers,
             world_size=process.world_size(),
             program=process.program(),
+        )
+
+    def _info_of(self, batch: Tables, draft: Draft) -> Info:
+        info, (names, workers) = self.info(), process.threads(process.thread_ids(batch))
+        devices = tuple(
+            replace(device, reservations=draft.reservations.get(device.id, ()))
+            for device in info.devices
+        )
+        return replace(
+            info, devices=devices, end=draft.now, thread_names=names, worker_threads=workers
         )
 
     # Stopping

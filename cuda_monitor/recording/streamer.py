@@ -35,7 +35,7 @@ class Streamer:
         self._writer = writer
         self._on_batch = on_batch
         self._interval = interval
-        self._turn = threading.RLock()  # One batch at a time, in order.
+        self.turn = threading.RLock()  # One batch at a time, in order.
         self._writing = new_lock()
         self._stopping = threading.Event()
         self._unwritten: list[Tables] = []
@@ -56,7 +56,7 @@ class Streamer:
 
     def deliver(self) -> None:
         """Send a batch now. With no consumer left, rows stay in the monitor."""
-        with self._turn:
+        with self.turn:
             with self._writing:
                 on_batch = self._on_batch
                 if on_batch is None and self._writer is None:

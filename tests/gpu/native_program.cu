@@ -76,6 +76,24 @@ static void graph() {
     for (int i = 0; i < 800; i++) cudaGraphLaunch(replay, cudaStreamPerThread);
 }
 
+static void crowd() {
+    for (int i = 0; i < 4; i++) threads(), usleep(100000);
+}
+
+// Each buffer is held for a second, while its work finishes bit by bit on two streams.
+static void queue_up() {
+    cudaStream_t streams[2];
+    for (auto &stream : streams) cudaStreamCreate(&stream);
+    for (int round = 0; round < 3; round++) {
+        for (auto stream : streams)
+            for (int i = 0; i < 50; i++) {
+                spin<<<1, 1, 0, stream>>>(20000000);
+                saxpy<<<1, 1, 0, stream>>>(1.0f, x);
+            }
+        cudaDeviceSynchronize();
+    }
+}
+
 int main(int count, char **words) {
     for (int i = 1; i < count; i++) {
         std::string step = words[i];
@@ -100,6 +118,11 @@ int main(int count, char **words) {
         if (step == "_exit") _exit(3);
         if (step == "exit_aside") std::thread([] { exit(3); }).join();
         if (step == "linger") lingering = std::thread(linger), usleep(100000);
+        if (step == "crowd") lingering = std::thread(crowd), usleep(100000);
+        if (step == "queue_up") queue_up();
+        if (step == "kill") raise(SIGKILL);
+        if (step == "_exit_in_handler") signal(SIGUSR2, [](int) { _exit(3); }), raise(SIGUSR2);
+        if (step == "miss") execlp("no such program", "", nullptr);
         if (step == "await") lingering.join();
         if (step == "term") raise(SIGTERM);
         if (step == "exec") execl(words[0], words[0], "work", nullptr);

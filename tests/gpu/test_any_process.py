@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cuda_monitor as cm
@@ -43,13 +44,13 @@ sys.exit(3)
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs a command. Gives the finished process and its traces."""
+    """Runs a command. Gives the finished process and its traces, which may be `joined`."""
 
-    def run(*command, status=3):
+    def run(*command, status=3, joined=False):
         job, began = tmp_path / f"job{time.time_ns()}", time.time_ns()
         done = run_python("-m", "cuda_monitor", "run", "-q", "-o", job, *command, status=status)
         assert job.exists(), done.stderr
-        traces = [cm.load(path) for path in find_traces(job)]
+        traces = [cm.load(path) for path in ([job] if joined else find_traces(job))]
         for trace in traces:
             assert not list(untimely_work(trace._tables, began, time.time_ns()))
         return done, traces
@@ -71,20 +72,25 @@ def program(tmp_path):
 
 
 @pytest.fixture
-def extension(tmp_path):
+def lone_extension(tmp_path):
     """Python that defines `call`, which takes the program's steps without giving up the GIL."""
     path = compiled(tmp_path / "extension.so", "-shared", "-Xcompiler=-fPIC")
     return f"""
 import ctypes, threading
-threading.Thread(target=threading.Event().wait, daemon=True).start()
 def call(*steps):
     words = (ctypes.c_char_p * (len(steps) + 1))(b"", *map(str.encode, steps))
     ctypes.PyDLL("{path}").main(len(words), words)
 """
 
 
-def assert_work(trace, times=1):
-    assert (trace.health.ok, trace.info.finished) == (True, True), trace.health
+@pytest.fixture
+def extension(lone_extension):
+    """The same beside another thread, so that no agent can start within its `cuInit`."""
+    return f"{lone_extension}threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+
+
+def assert_work(trace, times=1, *, is_finished=True):
+    assert (trace.health.ok, trace.info.finished) == (True, is_finished), trace.health
     assert counts(trace) == {SAXPY: 100 * times, SPIN: times}
     assert copies(trace) == [("htod", 1024), ("dtoh", 512)] * times
     assert by_scope(trace.select(scope="work"))["inner"] == 100 * times
@@ -164,17 +170,23 @@ def test_an_extension_that_keeps_the_gil_loses_nothing(run, extension):
         assert early.info.end <= late.info.start
         assert (early.api_calls.origin_id.any(), late.api_calls.origin_id.all()) == (False, True)
 
-    def kept():
+    def handed_over_meanwhile():
         source = f"{extension}call('sync', 'work', 'linger'); call('await', 'work'); exit(3)"
-        done, (trace,) = run("--", sys.executable, "-c", source)
-        assert_work(trace, 32)
-        assert "gets no Python lines" in done.stderr
+        _, (trace,) = run("--", sys.executable, "-c", source, joined=True)
+        assert (trace.health.ok, counts(trace)) == (True, {SAXPY: 3200, SPIN: 32}), trace.health
+
+    def handed_over_in_a_crowd():
+        source = f"{extension}call('sync', 'work', 'crowd'); call('await'); exit(3)"
+        _, (trace,) = run("--", sys.executable, "-c", source, joined=True)
+        assert (trace.health.ok, counts(trace)) == (True, {SAXPY: 800_100, SPIN: 1}), trace.health
+        assert np.isin(trace.kernels.correlation_id, trace.api_calls.correlation_id).all()
 
     check_all(
         lambda: handed_over("sync", "work"),
         # A clock that is set again after some seconds loses records: see `CLOCK_SET_AGAIN`.
         lambda: handed_over("sync", "work", *["sleep"] * 6),
-        kept,
+        handed_over_meanwhile,
+        handed_over_in_a_crowd,
     )
 
 
@@ -190,9 +202,65 @@ def test_an_extension_that_keeps_the_gil_loses_nothing_at_its_end(run, extension
     check_all(
         lambda: ended_by("call('work', 'exit_aside')"),
         lambda: ended_by("call('work', '_exit')"),
+        lambda: ended_by("call('miss', 'work'); ctypes.CDLL(None)._exit(3)"),
         lambda: ended_by("call('work', 'term', 'wait_for_gpu')", -signal.SIGTERM),
         lambda: ended_by("import os; call('work'); os.execlp('sh', 'sh', '-c', 'exit 3')"),
     )
+
+
+@pytest.mark.gpu(cupti12=True)
+def test_an_agent_keeps_its_records_though_python_never_runs_again(run, lone_extension):
+    def ended_by(steps, status, first="call('work'); threading.Event().wait(2)", times=2):
+        source = f"{lone_extension}{first}\ncall(*{steps.split()})"
+        _, (trace,) = run("--", sys.executable, "-c", source, status=status, joined=True)
+        assert_work(trace, times, is_finished=False)
+        assert trace.summary(by="line")["count"].tolist() == [101] * times
+
+    check_all(
+        lambda: ended_by("work _exit_in_handler", 3),
+        lambda: ended_by("work sleep sleep kill", -signal.SIGKILL),
+        lambda: ended_by("sync work sleep sleep kill", -signal.SIGKILL, "", 1),
+    )
+
+
+@pytest.mark.gpu(cupti12=True, exclusive=True)
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
+def test_a_killed_python_keeps_all_but_its_last_second(run, lone_extension, library):
+    source = f"{lone_extension.replace('PyDLL', library)}call('never_idle')"
+    done, (trace,) = run("--", sys.executable, "-c", source, status=-signal.SIGKILL, joined=True)
+    print(f"kept {len(trace.kernels)} of {int(done.stdout)} finished kernels of 0.1 s")
+    assert int(done.stdout) - 10 <= len(trace.kernels) <= int(done.stdout)
+
+
+@pytest.mark.gpu(cupti12=True)
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
+def test_work_that_is_taken_from_held_buffers_is_exact(run, lone_extension, library):
+    source = f"{lone_extension.replace('PyDLL', library)}call('sync', 'work', 'queue_up'); exit(3)"
+    _, (trace,) = run("--", sys.executable, "-c", source)
+    assert (trace.health.ok, counts(trace)) == (True, {SAXPY: 400, SPIN: 301}), trace.health
+    assert len(set(trace.kernels.correlation_id)) == 701
+    spins = named(trace, SPIN)[1:]
+    assert (spins["end"] - spins["start"]).min() > 19.9e6
+    for stream in set(spins["stream_id"]):
+        own = trace.kernels[trace.kernels.stream_id == stream]
+        assert (np.diff(own.correlation_id.astype(np.int64)) > 0).all()
+
+
+@pytest.mark.gpu(once=True)
+def test_torch_keeps_its_modules_and_operators_when_it_is_killed_with_the_gil_held(run):
+    source = """
+import ctypes, torch
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()).cuda()
+x = torch.ones(4, 8, device="cuda")
+model(x).sum().backward()
+torch.cuda.synchronize()
+x.erf()
+ctypes.PyDLL(None).system(b"sleep 3; kill -9 $PPID")
+"""
+    _, (trace,) = run("--", sys.executable, "-c", source, status=-signal.SIGKILL, joined=True)
+    assert trace.health.ok, trace.health
+    assert {"aten::erf", "aten::tanh_backward"} <= set(trace.summary(by="operator")["name"])
+    assert {"0", "1"} <= {name.split(".")[-1] for name in trace.summary(by="module")["name"]}
 
 
 @pytest.mark.gpu(once=True)

@@ -68,7 +68,7 @@ def test_a_drain_that_is_interrupted_leaves_its_rows_for_the_next(gpu):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     monitor = cm.Monitor().start()
     gpu.launch(count=3)
-    signal_after_next(Recording, "_info", signal.SIGINT)
+    signal_after_next(Recording, "_info_of", signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         monitor.drain()
     assert counts(monitor.stop()) == {"tiny": 3}
@@ -79,7 +79,7 @@ def test_a_signal_handler_can_stop_a_monitor_that_is_draining(gpu, tmp_path):
     monitor = cm.Monitor(output=tmp_path / "trace", interval=60).start()
     signal.signal(signal.SIGTERM, lambda *_: monitor.stop(timeout=None))
     gpu.launch(count=3)
-    signal_after_next(Recording, "_info", signal.SIGTERM)
+    signal_after_next(Recording, "_info_of", signal.SIGTERM)
     drained = monitor.drain()
     assert len(drained.kernels) + len(monitor.trace.kernels) == 3
     assert counts(cm.load(tmp_path / "trace")) == {"tiny": 3}

@@ -51,6 +51,7 @@ cdef class Decoder:
     cdef Cached cache[CACHE_SIZE]
     cdef size_t dropped  # Written under the lock, but read without it too.
     cdef size_t unknown
+    cdef void (*before_take)() noexcept nogil  # If set, it is called with the lock.
     cdef list keep_alive
     cdef const uint64_t* replay_pointers
     cdef size_t replay_count

@@ -200,6 +200,8 @@ cdef class Decoder:
         cdef bint collects = PyGC_Disable()
         pthread_mutex_lock(&self.lock)
         try:
+            if self.before_take:
+                self.before_take()
             tables = []
             for i in range(self.table_count):
                 table = &self.tables[i]

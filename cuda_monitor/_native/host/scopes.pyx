@@ -8,7 +8,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from cuda_monitor._native.buffers.memory cimport Block, Budget, block_extend, block_free, block_take
+from cuda_monitor._native.buffers.memory cimport block_extend, block_free, block_take
 from cuda_monitor._native.host.clock cimport now
 from cuda_monitor._native.host.thread_state cimport id_before_fork, this_thread
 from cuda_monitor._native.origins.current cimport note_scope
@@ -116,6 +116,7 @@ cdef class Scope:
             if loop is not None:
                 entry.task_exit = enter_task(entry, loop)
             entry.start = entry.resumed = now()
+            entry.show_open(logs)
         elif loop is not None:
             entry.task = modules["asyncio"].current_task(loop)
         return self
@@ -167,21 +168,34 @@ cdef class Scope:
             self.resumed = -1
             leave_history(self)
 
+    cdef bint fill_row(self, RangeRow* row, ScopeLog log, int64_t end) except -1:
+        """False if the log has no room for its texts."""
+        memset(row, 0, sizeof(RangeRow))
+        row.thread_id = self.thread_id
+        row.id = self.id
+        row.source = SUSPENDED if self.was_suspended else PLAIN
+        row.start = max(self.start, log.since)
+        row.end = max(end, row.start)
+        return log.intern(self.name, &row.name_id) and log.intern(
+            self.metadata_text, &row.metadata_id
+        )
+
+    cdef show_open(self, list targets):
+        """Tell the logs' observers. One that a task may leave at any `await` is not shown."""
+        cdef RangeRow row
+        cdef ScopeLog log
+        for log in targets:
+            if log.observer and self.task_exit is None and not self.was_suspended:
+                if self.fill_row(&row, log, 0):
+                    log.observer("open_scope", &row, sizeof(row))
+
     cdef write(self, list targets, int64_t end):
         cdef RangeRow row
         cdef ScopeLog log
         if self.metadata and self.metadata_text is None:
             self.metadata_text = encode_metadata(self.metadata)
-        memset(&row, 0, sizeof(row))
-        row.thread_id = self.thread_id
-        row.id = self.id
-        row.source = SUSPENDED if self.was_suspended else PLAIN
         for log in targets:
-            row.start = max(self.start, log.since)
-            row.end = max(end, row.start)
-            if log.intern(self.name, &row.name_id) and log.intern(
-                self.metadata_text, &row.metadata_id
-            ):
+            if self.fill_row(&row, log, end):
                 log.append(&log.ranges, &row, sizeof(row))
         if self.was_suspended and self.resumed >= 0:
             self.write_run(targets, end)
@@ -304,14 +318,6 @@ def after_fork():
 cdef class ScopeLog:
     """The scopes that closed while one monitor recorded."""
 
-    cdef Budget budget
-    cdef Block ranges
-    cdef Block runs
-    cdef dict ids
-    cdef size_t string_bytes
-    cdef size_t dropped
-    cdef int64_t since
-
     def __cinit__(self, Budget budget not None, int64_t since):
         self.budget = budget
         self.since = since
@@ -356,7 +362,31 @@ cdef class ScopeLog:
         self.budget.release(self.string_bytes)
         dropped, self.dropped, self.string_bytes = self.dropped, 0, 0
         ranges = block_take(&self.ranges, self.budget)
-        return ranges, block_take(&self.runs, self.budget), list(ids), dropped
+        taken = ranges, block_take(&self.runs, self.budget), list(ids), dropped
+        if self.observer:
+            self.observer(NULL, NULL, 0)
+            self.observe(self.observer)
+        return taken
+
+    cdef observe(self, ScopeObserver observer):
+        """Show it what has been logged and what is open, and from now on each thing that is added.
+
+        It is called without a name when the log is taken. The log must not spill.
+        """
+        cdef Scope entry
+        self.observer = observer
+        for text in list(self.ids)[1:]:
+            self.show_text(text)
+        if self.ranges.used:
+            observer("ranges", self.ranges.data, self.ranges.used)
+        if self.runs.used:
+            observer("task_runs", self.runs.data, self.runs.used)
+        for entry in open_entries():
+            entry.show_open([self])
+
+    cdef show_text(self, str text):
+        cdef bytes encoded = text.encode("utf-8", "surrogatepass")
+        self.observer("scope_text", <const char*>encoded, len(encoded))
 
     cdef bint intern(self, str text, uint32_t* string_id) except -1:
         found = 0 if text is None else self.ids.get(text)
@@ -366,6 +396,8 @@ cdef class ScopeLog:
                 return False
             self.string_bytes += STRING_OVERHEAD + len(text)
             found = self.ids[text] = len(self.ids)
+            if self.observer:
+                self.show_text(text)
         string_id[0] = found
         return True
 
@@ -373,5 +405,7 @@ cdef class ScopeLog:
         if block_extend(block, self.budget, size):
             memcpy(block.data + block.used, row, size)
             block.used += size
+            if self.observer:
+                self.observer("ranges" if block == &self.ranges else "task_runs", row, size)
         else:
             self.dropped += 1

@@ -12,7 +12,6 @@ enum { BUFFER_BYTES = 512 << 10, MOST_BUFFERS = 512, ALIGNMENT = 8 };
 #define REST_NS (250 * MS)
 #define LONG_HELD_NS (2 * TICK_NS)
 
-typedef enum { IDLE, LENT, RETURNED } BufferState;
 typedef enum { UNSEEN, SEEN_FINISHED, COPIED } Progress;
 
 typedef struct {
@@ -29,12 +28,7 @@ static Buffer buffers[MOST_BUFFERS];
 static pthread_mutex_t lending = PTHREAD_MUTEX_INITIALIZER;
 static InternTable strings = {.capacity = 16 << 20};
 
-/* Given no buffer, CUPTI drops records and counts them. */
-void lend_buffer(uint8_t **data, size_t *size, size_t *most_records) {
-    *data = NULL;
-    *size = *most_records = 0;
-    if (has_stopped || is_over) return;
-    pthread_mutex_lock(&lending);
+static uint8_t *lend_own_buffer(void) {
     uint64_t time = now();
     for (Buffer *buffer = buffers; buffer < buffers + MOST_BUFFERS; buffer++) {
         if (buffer->state != IDLE || buffer->since + REST_NS > time) continue;
@@ -42,12 +36,23 @@ void lend_buffer(uint8_t **data, size_t *size, size_t *most_records) {
             break;
         buffer->progress = buffer->data + BUFFER_BYTES;
         buffer->since = time;
-        *data = buffer->data;
-        *size = buffer->filled = BUFFER_BYTES;
+        buffer->filled = BUFFER_BYTES;
         buffer->state = LENT;
-        break;
+        return buffer->data;
     }
+    return NULL;
+}
+
+/* Given no buffer, CUPTI drops records and counts them. */
+void lend_buffer(uint8_t **data, size_t *size, size_t *most_records) {
+    *data = NULL;
+    *size = *most_records = 0;
+    if (is_over && !successor) return; /* In a forked child, the lock may be held for good. */
+    pthread_mutex_lock(&lending);
+    const Successor *agent = successor;
+    if (!agent && !has_stopped && (*data = lend_own_buffer())) *size = BUFFER_BYTES;
     pthread_mutex_unlock(&lending);
+    if (agent) agent->lend_buffer(data, size, most_records);
 }
 
 void take_buffer_back(CUcontext context, uint32_t stream, uint8_t *data, size_t size,
@@ -60,6 +65,16 @@ void take_buffer_back(CUcontext context, uint32_t stream, uint8_t *data, size_t 
         buffers_returned++;
         return;
     }
+    if (successor) successor->take_buffer_back(context, stream, data, size, filled);
+}
+
+bool has_buffers(BufferState state) {
+    bool is_found = false;
+    pthread_mutex_lock(&lending);
+    for (Buffer *buffer = buffers; buffer < buffers + MOST_BUFFERS; buffer++)
+        is_found |= buffer->state == state;
+    pthread_mutex_unlock(&lending);
+    return is_found;
 }
 
 /* The shape of the record at an offset, or null if there is no whole record of a known kind. */

@@ -11,7 +11,7 @@ typedef struct {
     uint32_t thread, correlation, stack, result;
 } LoggedCall;
 
-static CUpti_SubscriberHandle subscriber;
+CUpti_SubscriberHandle subscriber;
 static uint8_t roles[2][CALLS]; /* The driver's calls, then the runtime's. */
 static __thread struct {
     uint32_t id, runtime_call, stack, depth;
@@ -22,7 +22,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LoggedCall logs[2][MOST_CALLS_A_TICK];
 static size_t current_log, logged;
 
-static atomic_bool is_noting_names;
+atomic_bool is_noting_names;
 static InternTable names = {.capacity = 32 << 20};
 static _Atomic uint64_t recent_names[RECENT_LAUNCHES]; /* A correlation id, then a name's id. */
 
@@ -129,6 +129,7 @@ static void hear(uint8_t wanted_roles) {
 
 static void on_callback(void *unused, CUpti_CallbackDomain domain, CUpti_CallbackId cbid,
                         const void *details) {
+    if (successor) return successor->callback(successor->user_data, domain, cbid, details);
     if (is_over || cbid >= CALLS) return;
     if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
         if (!atomic_exchange(&is_noting_names, true)) hear(KERNEL_LAUNCH);
@@ -138,7 +139,6 @@ static void on_callback(void *unused, CUpti_CallbackDomain domain, CUpti_Callbac
         if (id && tracing_began) append(&(LoggedCall){.kind = plan.nvtx_start_kind, .start = *id});
     } else {
         bool is_runtime = domain == CUPTI_CB_DOMAIN_RUNTIME_API;
-        if (is_standing_in) note_calling_thread(thread_id());
         if (!is_runtime) on_driver_call(cbid, details);
         if (roles[is_runtime][cbid] & LOGGED) log_call(is_runtime, cbid, details);
     }
@@ -151,15 +151,14 @@ static void read_role(const char *key, bool is_runtime, uint8_t role) {
 
 void hear_calls(void) { hear(LOGGED | (has_barrier ? GPU_WORK : 0)); }
 
-/* Turning a callback off can crash a thread, so none is, until `unsubscribe`. */
+/* Turning a callback off can crash a thread, so none ever is. */
 bool subscribe(void) {
     read_role("runtime_call", true, LOGGED);
     read_role("driver_call", false, LOGGED);
     read_role("gpu_work", false, GPU_WORK);
     read_role("kernel_launch", false, KERNEL_LAUNCH);
     read_role("instantiation", false, INSTANTIATION);
-    has_barrier = quirks.flush_race || plan.not_before || plan.waits_for_profiler || plan.is_armed ||
-                  is_standing_in;
+    has_barrier = quirks.flush_race || plan.not_before || plan.waits_for_profiler || plan.is_armed;
     if (CUPTI(cuptiSubscribe, &subscriber, on_callback, NULL)) return false;
     hear(INSTANTIATION);
     if (!plan.is_armed) hear_calls();
@@ -169,16 +168,6 @@ bool subscribe(void) {
         CUPTI(cuptiEnableCallback, true, subscriber, CUPTI_CB_DOMAIN_RESOURCE,
               CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING);
     return true;
-}
-
-/* Call only while no thread is expected to use CUDA. One that does gets a moment to leave. */
-void unsubscribe(void) {
-    const CUpti_CallbackDomain domains[] = {CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CB_DOMAIN_NVTX,
-                                            CUPTI_CB_DOMAIN_RUNTIME_API, CUPTI_CB_DOMAIN_DRIVER_API};
-    for (size_t i = 0; i < COUNT(domains); i++)
-        CUPTI(cuptiEnableDomain, false, subscriber, domains[i]);
-    nap(TICK_NS / 5);
-    CUPTI(cuptiUnsubscribe, subscriber);
 }
 
 /* In the words of `_native/decode/plan.pxd`. */

@@ -37,16 +37,15 @@ static void at_exit(void) { save(true); }
 
 /* No handler runs at `_exit` or `exec`, so the program's calls to them are pointed at these. */
 
-static void saving_exit(int status) { save(true), save_agent(true), _exit(status); }
-static void saving_Exit(int status) { save(true), save_agent(true), _Exit(status); }
+static void saving_exit(int status) { tell_agent(ABRUPT_EXIT), save(true), _exit(status); }
+static void saving_Exit(int status) { tell_agent(ABRUPT_EXIT), save(true), _Exit(status); }
 
-/* An agent cannot go on after saving, so it does not for a file that is sure to be refused. Python
- * tries one in each folder of the PATH. */
-#define SAVING_EXEC(is_likely, call)                                                    \
-    save(false);                                                                        \
-    bool has_agent_ended = has_agent() && (is_likely) && (save_agent(false), true);     \
-    int result = call, error = errno;                                                   \
-    if (has_agent_ended) tell("a process is not recorded after an exec that failed\n"); \
+/* Saving waits for the GPU, so it is left out for a file that is sure to be refused. Python tries
+ * one in each folder of the PATH. */
+#define SAVING_EXEC(is_likely, call)                \
+    if (is_likely) tell_agent(EXEC), save(false);   \
+    int result = call, error = errno;               \
+    tell_agent(FAILED_EXEC);                        \
     return errno = error, result
 
 static bool is_program(const char *path) {
@@ -94,7 +93,7 @@ static const Redirection redirections[] = {
     {"fexecve", saving_fexecve}, {},
 };
 
-void redirect_endings(void) { keep_redirecting(redirections); }
+void redirect_endings(void) { redirect_calls(redirections); }
 
 void guard_endings(void) {
     atexit(at_exit);
@@ -107,8 +106,8 @@ void guard_endings(void) {
     redirect_endings();
 }
 
-/* The agent puts off only those signals that have their default action. */
-void release_signals(void) {
+/* The agent calls this, as it puts off only those signals that have their default action. */
+EXPORTED void cuda_monitor_release_signals(void) {
     for (size_t i = 0; i < COUNT(signals); i++) {
         struct sigaction action;
         if (!sigaction(signals[i], NULL, &action) && action.sa_handler == on_signal)

@@ -3,9 +3,14 @@
 
 static pthread_once_t loading = PTHREAD_ONCE_INIT;
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
-static bool has_plan;
+static bool is_loaded;
 
-static void load(void) { has_plan = plan_load(); }
+static void load(void) { is_loaded = plan_load(); }
+
+bool has_plan(void) {
+    pthread_once(&loading, load);
+    return is_loaded;
+}
 
 static void complain(const char *problem) {
     dprintf(STDERR_FILENO, "cuda-monitor: process %d (%s) is not recorded: %s\n", getpid(),
@@ -14,7 +19,7 @@ static void complain(const char *problem) {
 
 static bool record_or_complain(Occasion occasion) {
     const char *refusal =
-        has_plan ? plan.refusal : "`run` has ended, or has another host or user";
+        has_plan() ? plan.refusal : "`run` has ended, or has another host or user";
     if (recorded_process && recorded_process != getpid())
         refusal = "it was forked after its parent's first NVTX call";
     if (refusal) {
@@ -39,7 +44,6 @@ bool record_process(Occasion occasion) {
 }
 
 static void begin(bool is_nvtx) {
-    pthread_once(&loading, load);
     if (!is_left_to_python(is_nvtx)) record_process(is_nvtx ? AT_NVTX : AT_INITIALISATION);
 }
 

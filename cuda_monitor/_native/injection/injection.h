@@ -48,8 +48,9 @@ enum { KINDS = 128, CALLS = 2048, MOST_FIELDS = 4 };
 
 /* entry.c */
 
-/* `QUIETLY` is at initialisation too, but a failure is told to nobody. */
+/* `QUIETLY` is for standing in, where a failure is told to nobody. */
 typedef enum { AT_INITIALISATION, AT_NVTX, QUIETLY } Occasion;
+bool has_plan(void);
 bool record_process(Occasion);
 
 /* plan.c */
@@ -80,7 +81,6 @@ bool wait_for(sem_t *, int64_t nanoseconds);
 bool start_thread(void *(*task)(void *), void *argument);
 bool is_main_thread(void);
 void *reserve(size_t size);
-void tell(const char *line);
 sigset_t hold_write_signals(void);
 void discard_write_signals(sigset_t before);
 
@@ -96,18 +96,21 @@ extern RecordShape shapes[KINDS];
 extern _Atomic int64_t tracing_began;
 extern atomic_bool has_stopped; /* No more is recorded, but launched work may still finish. */
 extern atomic_bool is_over;     /* The library does nothing any more. */
+extern pthread_mutex_t switching; /* Held to flush CUPTI, or to change what it records. */
+extern bool is_enabled[KINDS];
 bool open_cupti(void);
 bool attach_cupti(void);
 void begin_tracing(void);
-void end_tracing(bool is_idle);
+void end_tracing(void);
 void flush_cupti(bool is_urgent);
 bool has_our_clock(void);
 void spool_cupti_facts(void);
 
 /* calls.c */
 
+extern CUpti_SubscriberHandle subscriber;
+extern atomic_bool is_noting_names;
 bool subscribe(void);
-void unsubscribe(void);
 void hear_calls(void);
 void pause_launches(int64_t patience_ns);
 void resume_launches(void);
@@ -118,10 +121,13 @@ void spool_calls(void);
 
 /* buffers.c */
 
+typedef enum { IDLE, LENT, RETURNED } BufferState;
+
 void lend_buffer(uint8_t **data, size_t *size, size_t *most_records);
 void take_buffer_back(CUcontext, uint32_t stream, uint8_t *data, size_t size, size_t filled);
 extern atomic_size_t buffers_returned;
 void close_buffers(void);
+bool has_buffers(BufferState);
 bool has_unfinished_work(void);
 void spool_records(bool is_ending);
 
@@ -142,8 +148,6 @@ void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 extern pid_t recorded_process;
 bool start_recording(bool spools_failure);
-void wake_writer(void);
-bool wait_for_gpu(uint64_t deadline);
 void save_now(int64_t gpu_patience_ns, bool is_last);
 
 /* interning.c */
@@ -169,21 +173,25 @@ typedef struct {
     void *target;
 } Redirection;
 
-void keep_redirecting(const Redirection *);
+void redirect_calls(const Redirection *);
 
 /* endings.c */
 
 void redirect_endings(void);
 void guard_endings(void);
-void release_signals(void);
 
 /* handover.c */
 
-extern bool is_standing_in;
-void note_calling_thread(pid_t thread);
-void note_waiting_thread(bool is_waiting);
-bool grants_handover(void);
-bool hand_over(void);
+typedef struct {
+    CUpti_CallbackFunc callback;
+    void *user_data;
+    CUpti_BuffersCallbackRequestFunc lend_buffer;
+    CUpti_BuffersCallbackCompleteFunc take_buffer_back;
+    uint64_t since;
+} Successor;
+
+extern atomic_bool is_standing_in;
+extern const Successor *_Atomic successor; /* The agent, once it has taken over. */
 
 /* python.c */
 
@@ -191,8 +199,11 @@ bool is_left_to_python(bool is_nvtx);
 
 /* python_exit.c */
 
+/* As in `cli/agent/_termination.pyx`. An abrupt exit is by `_exit`. */
+typedef enum { EXIT, ABRUPT_EXIT, EXEC, FAILED_EXEC } Ending;
+
 void guard_python_exit(void);
 bool has_agent(void);
-void save_agent(bool is_abrupt);
+void tell_agent(Ending);
 
 #endif

@@ -30,40 +30,6 @@ bool holds_gil(void) {
     return own && running() == own;
 }
 
-static bool lies_in(const char *module, const char *plan_key) {
-    for (const char *name = NULL; (name = plan_next(plan_key, name));) {
-        size_t length = strlen(name);
-        if (!strncmp(module, name, length) && (!module[length] || module[length] == '.'))
-            return true;
-    }
-    return false;
-}
-
-/* The text belongs to the frame's module. */
-static const char *module_of(PyFrameObject *frame) {
-    PyObject *globals = PYTHON(PyFrame_GetGlobals, frame);
-    PyObject *name = PYTHON(PyDict_GetItemString, globals, "__name__");
-    const char *text = name ? PYTHON(PyUnicode_AsUTF8, name) : NULL;
-    if (name && !text) PYTHON(PyErr_Clear);
-    PYTHON(Py_DecRef, globals);
-    return text ? text : "";
-}
-
-/* The triggers' `is_one_calling`, for a thread that must not lose the GIL, and so runs no bytecode.
- * A library that is being loaded counts as the code of whoever asked for it. */
-bool is_framework_calling(void) {
-    if (!holds_gil()) return false;
-    bool was_collecting = PYTHON(PyGC_Disable); /* A collection could run finalizers. */
-    PyFrameObject *frame = PYTHON(PyEval_GetFrame);
-    while (frame && lies_in(module_of(frame), "loader")) {
-        frame = PYTHON(PyFrame_GetBack, frame);
-        PYTHON(Py_DecRef, (PyObject *)frame); /* A frame lasts for as long as it runs. */
-    }
-    const char *module = frame ? module_of(frame) : "";
-    if (was_collecting) PYTHON(PyGC_Enable);
-    return lies_in(module, "framework") && !lies_in(module, "extension_caller");
-}
-
 static void *run_errand(void *argument) {
     Errand *errand = argument;
     if (!has_recent_python()) return NULL; /* It has ended meanwhile. */

@@ -10,6 +10,5 @@
 bool has_recent_python(void);
 bool is_only_python_thread(void);
 bool holds_gil(void);
-bool is_framework_calling(void);
 bool send_errand(const char *function, int64_t patience);
 bool can_send_errands(void);

@@ -2,41 +2,42 @@
  *
  * The agent is started from within `cuInit`, while other threads' CUDA calls wait for that to end.
  * One of them may hold the GIL meanwhile, so this thread neither waits for the GIL nor gives it up,
- * unless it is Python's only one. Failing that, it is started when this thread is back in Python,
- * and the library stands in for it until then. */
+ * unless it is Python's only one. Failing that, it is started when this thread is back in Python.
+ * The library stands in for it wherever a thread could use the GPU before it has started. */
 #include "interpreter.h"
 
 #define AGENT_PATIENCE_NS (10000 * MS)
+#define STANDING_IN_PATIENCE_NS (2000 * MS)
 
 /* The values of `claim`. The first three are as in `_cuda_monitor_triggers/injection.py`. */
 enum { UNCLAIMED, BY_TRIGGER, BY_AGENT, BY_LIBRARY, BY_LIBRARY_FOR_NOW };
-/* What `cuda_monitor_take_over` gives, as in the same file. */
-enum { UNUSED, HANDED_OVER, KEPT };
 
-static atomic_int claim;
-static pthread_mutex_t standing_in = PTHREAD_MUTEX_INITIALIZER; /* Held while that begins or ends. */
+static atomic_int claim, threads_standing_in;
 
 /* The agent calls this. False if it is too late, as the library has the process for good. */
 EXPORTED int cuda_monitor_claim(int wanted) {
     int state = claim, next;
     do {
         next = state == BY_LIBRARY ? state : wanted;
-        if (state == BY_LIBRARY_FOR_NOW) next = wanted == UNCLAIMED ? BY_LIBRARY : state;
+        if (state == BY_LIBRARY_FOR_NOW && wanted != BY_AGENT)
+            next = wanted == UNCLAIMED ? BY_LIBRARY : state;
     } while (!atomic_compare_exchange_weak(&claim, &state, next));
     return next != BY_LIBRARY;
 }
 
-/* The agent calls this when it is ready to use CUPTI. */
-EXPORTED int cuda_monitor_take_over(void) {
-    if (claim != BY_LIBRARY_FOR_NOW) return claim == BY_LIBRARY ? KEPT : UNUSED;
-    if (recorded_process && recorded_process != getpid()) return KEPT;
-    pthread_mutex_lock(&standing_in);
-    note_waiting_thread(true);
-    int result = claim != BY_LIBRARY_FOR_NOW ? UNUSED : hand_over() ? HANDED_OVER : KEPT;
-    note_waiting_thread(false);
-    claim = result == KEPT ? BY_LIBRARY : BY_AGENT;
-    pthread_mutex_unlock(&standing_in);
-    return result;
+/* The agent calls this too, before a start that other threads could outrun. A failure is quiet, as
+ * whoever records instead will meet it again and report it. */
+EXPORTED void cuda_monitor_stand_in(void) {
+    if (!has_plan() || !plan.may_hand_over) return;
+    threads_standing_in++;
+    int state = claim;
+    if (state <= BY_TRIGGER && atomic_compare_exchange_strong(&claim, &state, BY_LIBRARY_FOR_NOW)) {
+        is_standing_in = record_process(QUIETLY);
+        if (!is_standing_in) atomic_compare_exchange_strong(&claim, &(int){BY_LIBRARY_FOR_NOW}, state);
+    }
+    threads_standing_in--;
+    /* Another thread may be at it. That one can need a lock of this one's, so the wait is bounded. */
+    for (uint64_t end = now() + STANDING_IN_PATIENCE_NS; threads_standing_in && now() < end;) nap(MS);
 }
 
 static int raise_again(void *error) {
@@ -80,9 +81,19 @@ static bool is_start_due(void) { return claim == BY_TRIGGER || claim == BY_LIBRA
 /* Call without the GIL. */
 EXPORTED void cuda_monitor_start_early(int is_before_driver) {
     const char *errand = is_before_driver ? "start_before_driver" : "start_after_driver";
-    note_waiting_thread(true);
     if (is_start_due() || claim == BY_AGENT) send_errand(errand, AGENT_PATIENCE_NS);
-    note_waiting_thread(false);
+}
+
+/* A monitor calls this without the GIL before it uses CUPTI, which the agent must be first to take. */
+EXPORTED void cuda_monitor_wait_for_agent(void) {
+    if (claim == BY_LIBRARY_FOR_NOW) cuda_monitor_start_early(false);
+}
+
+/* The subscription that the agent is to take over, if there is one. */
+EXPORTED CUpti_SubscriberHandle cuda_monitor_subscription(void) {
+    if (claim != BY_AGENT) return NULL;
+    cuda_monitor_stand_in(); /* This only waits, by now. */
+    return is_standing_in && recorded_process == getpid() ? subscriber : NULL;
 }
 
 static int on_return_to_python(void *unused) {
@@ -123,29 +134,25 @@ static bool hook_return_to_python(void) {
     return true;
 }
 
-/* A framework launches nothing before its trigger, but any other caller of `cuInit` may. */
-static void stand_in_for_agent(void) {
-    int state = claim;
-    if (!plan.may_hand_over || state > BY_TRIGGER) return;
-    if (state == BY_TRIGGER && is_framework_calling()) return;
-    pthread_mutex_lock(&standing_in);
-    if (atomic_compare_exchange_strong(&claim, &state, BY_LIBRARY_FOR_NOW)) {
-        is_standing_in = true;
-        /* With a trigger, fail quietly: the agent will try again, and report. */
-        if (!record_process(state == BY_TRIGGER ? QUIETLY : AT_INITIALISATION)) claim = state;
+static void start_agent(bool is_nvtx) {
+    if (!is_only_python_thread()) cuda_monitor_stand_in(); /* Another could hold the start up. */
+    bool was_asked = start_within_driver();
+    if (is_nvtx) return;
+    if (!was_asked || claim == BY_TRIGGER) cuda_monitor_stand_in();
+    if (is_start_due() && !hook_return_to_python()) {
+        if (was_asked) send_errand("start_after_driver", 0);
+        else PYTHON(Py_AddPendingCall, on_return_to_python, NULL);
     }
-    pthread_mutex_unlock(&standing_in);
 }
 
 bool is_left_to_python(bool is_nvtx) {
-    if (!is_nvtx && has_recent_python()) guard_python_exit();
-    if ((claim == UNCLAIMED || (claim == BY_TRIGGER && !is_nvtx)) && has_recent_python()) {
-        if (!start_within_driver() && !is_nvtx) stand_in_for_agent();
-        if (is_start_due() && !is_nvtx && !hook_return_to_python()) {
-            if (claim == BY_TRIGGER) send_errand("start_after_driver", 0);
-            else PYTHON(Py_AddPendingCall, on_return_to_python, NULL);
-        }
+    if (has_recent_python()) {
+        if (!is_nvtx) guard_python_exit();
+        if (claim == UNCLAIMED || (is_start_due() && !is_nvtx)) start_agent(is_nvtx);
+        /* A native thread waits for a start that is under way. */
+        else if (claim == BY_AGENT && !is_nvtx && !has_agent() && !holds_gil())
+            start_unless_blocked();
     }
     atomic_compare_exchange_strong(&claim, &(int){UNCLAIMED}, BY_LIBRARY);
-    return claim != BY_LIBRARY;
+    return claim != BY_LIBRARY && !is_standing_in;
 }

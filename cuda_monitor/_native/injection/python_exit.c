@@ -14,7 +14,7 @@ void __cxa_finalize(void *library);
 extern void *__libc_stack_end;
 
 static _Atomic pid_t guarded_process;
-static int (*_Atomic put_off_exit)(int is_abrupt); /* From `cli/agent/_termination.pyx`. */
+static void (*_Atomic put_off_ending)(Ending); /* From `cli/agent/_termination.pyx`. */
 static atomic_bool is_exiting;
 static __thread bool skips_handlers;
 
@@ -26,11 +26,9 @@ static void wait_without_gil(int64_t nanoseconds) {
 
 bool has_agent(void) { return guarded_process == getpid(); }
 
-/* Before `_exit`, this is safe in a signal handler. */
-void save_agent(bool is_abrupt) {
-    if (!has_agent() || put_off_exit(is_abrupt)) return;
-    guarded_process = 0;
-    tell("a process loses its last records, as Python could not run at its end\n");
+/* But for `EXIT`, this is safe in a signal handler. */
+void tell_agent(Ending ending) {
+    if (has_agent()) put_off_ending(ending);
 }
 
 static void finish_agent(void *unused) {
@@ -38,7 +36,7 @@ static void finish_agent(void *unused) {
     skips_handlers = true;
     /* The first thread ends the process while any other waits. */
     if (atomic_exchange(&is_exiting, true)) wait_without_gil(SECOND_EXIT_PATIENCE_NS);
-    else save_agent(false);
+    else tell_agent(EXIT);
 }
 
 /* In a forked child, the thread that forked has the main one's id, but ends as any other does. */
@@ -60,20 +58,20 @@ static int guard_first_thread(void *unused) {
 }
 
 void guard_python_exit(void) {
+    redirect_endings();
     if (is_main_thread()) guard_first_thread(NULL);
     else PYTHON(Py_AddPendingCall, guard_first_thread, NULL);
 }
 
 /* Other threads rely on exit handlers. The youngest runs first, so the agent calls this after each
  * save, which may have made static objects. `__cxa_finalize` takes the old ones off the list. */
-EXPORTED void cuda_monitor_guard_exit(int (*hook)(int)) {
+EXPORTED void cuda_monitor_guard_exit(void (*hook)(Ending)) {
     if (is_exiting) return;
     skips_handlers = true;
     __cxa_finalize(&guarded_process);
     skips_handlers = false;
-    put_off_exit = hook;
+    put_off_ending = hook;
     guarded_process = getpid();
-    redirect_endings();
     for (int i = 0; i < MOST_EXITING_THREADS; i++)
         __cxa_atexit(finish_agent, NULL, &guarded_process);
 }

@@ -1,8 +1,7 @@
-/* Time, threads, memory and stderr. */
+/* Time, threads, memory and the signals that a write can raise. */
 #include "injection.h"
 
 #include <sys/mman.h>
-#include <sys/uio.h>
 
 /* The clock of `_native/host/clock.pyx`, with the offset that it has in `run`. */
 uint64_t now(void) {
@@ -43,14 +42,6 @@ bool is_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
 void *reserve(size_t size) {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return memory == MAP_FAILED ? NULL : memory;
-}
-
-/* Writes to stderr. This is safe in a signal handler, and a write that fails raises no signal. */
-void tell(const char *line) {
-    struct iovec parts[] = {{"cuda-monitor: ", 14}, {(void *)line, strlen(line)}};
-    sigset_t before = hold_write_signals();
-    if (writev(STDERR_FILENO, parts, COUNT(parts))) {}
-    discard_write_signals(before);
 }
 
 static sigset_t write_signals(void) {

@@ -11,10 +11,11 @@ Quirks quirks;
 RecordShape shapes[KINDS];
 _Atomic int64_t tracing_began;
 atomic_bool has_stopped, is_over;
+pthread_mutex_t switching = PTHREAD_MUTEX_INITIALIZER;
+bool is_enabled[KINDS];
 
 static char cupti_path[PATH_MAX];
 static uint32_t version;
-static pthread_mutex_t switching = PTHREAD_MUTEX_INITIALIZER;
 static bool worker_must_rest;
 
 static int find_loaded_copy(struct dl_phdr_info *library, size_t size, void *unused) {
@@ -97,8 +98,10 @@ static void switch_kinds(bool on) {
     CUPTI(cuptiActivityFlushPeriod, INT32_MAX);
     pause_launches(LAUNCH_PATIENCE_NS);
     for (const char *value = NULL; (value = plan_next("kind", value));) {
-        if (on) succeeds(CUPTI(cuptiActivityEnable, atoi(value)), "enable a kind of records");
-        else CUPTI(cuptiActivityDisable, atoi(value));
+        uint32_t kind = atoi(value) % KINDS;
+        if (!on) CUPTI(cuptiActivityDisable, kind);
+        is_enabled[kind] =
+            on && succeeds(CUPTI(cuptiActivityEnable, kind), "enable a kind of records");
     }
     resume_launches();
     if (!worker_must_rest) CUPTI(cuptiActivityFlushPeriod, 0);
@@ -113,11 +116,10 @@ void begin_tracing(void) {
     pthread_mutex_unlock(&switching);
 }
 
-/* Where disabling could deadlock, CUPTI goes on making records, for which it gets no buffers.
- * That cannot happen if the GPU and the program's threads are idle. */
-void end_tracing(bool is_idle) {
+/* Where disabling could deadlock, CUPTI goes on making records, for which it gets no buffers. */
+void end_tracing(void) {
     pthread_mutex_lock(&switching);
-    if (tracing_began && (is_idle || !quirks.disable_deadlock)) switch_kinds(false);
+    if (tracing_began && !successor && !quirks.disable_deadlock) switch_kinds(false);
     pthread_mutex_unlock(&switching);
 }
 
@@ -139,13 +141,14 @@ static void flush_between_launches(bool is_urgent) {
 
 /* No flush is forced: that would lose the times of running work, and can crash old versions. */
 void flush_cupti(bool is_urgent) {
-    if (!tracing_began) return;
-    pthread_mutex_lock(&switching);
-    if (quirks.flush_race) flush_between_launches(is_urgent);
-    else CUPTI(cuptiActivityFlushAll, 0);
-    pthread_mutex_unlock(&switching);
     size_t dropped = 0;
-    if (!has_stopped) CUPTI(cuptiActivityGetNumDroppedRecords, NULL, 0, &dropped);
+    pthread_mutex_lock(&switching);
+    if (tracing_began && !successor) {
+        if (quirks.flush_race) flush_between_launches(is_urgent);
+        else CUPTI(cuptiActivityFlushAll, 0);
+        if (!has_stopped) CUPTI(cuptiActivityGetNumDroppedRecords, NULL, 0, &dropped);
+    }
+    pthread_mutex_unlock(&switching);
     dropped_records += dropped;
 }
 

@@ -66,11 +66,9 @@ static void write_segment(bool is_ending) {
     }
 }
 
-/* False if recorded work is still unfinished. Only the writing thread calls this. */
-bool wait_for_gpu(uint64_t deadline) {
+static void wait_for_gpu(uint64_t deadline) {
     for (flush_cupti(true); has_unfinished_work() && now() < deadline; flush_cupti(true))
         nap(2 * MS);
-    return !has_unfinished_work();
 }
 
 static bool has_lasted_enough(void) {
@@ -82,8 +80,8 @@ static void begin_if_due(void) {
     if (!plan.waits_for_profiler && now() >= (uint64_t)plan.not_before) begin_tracing();
 }
 
-static void end_recording(bool is_idle) {
-    end_tracing(is_idle);
+static void end_recording(void) {
+    end_tracing();
     if (!plan.is_armed) close_buffers(); /* The next capture may go on in one of them. */
     wait_for_gpu(now() + GPU_PATIENCE_NS);
 }
@@ -92,17 +90,17 @@ static void end_recording(bool is_idle) {
 static bool take_a_turn(void) {
     size_t asked = saves_asked;
     bool is_ending = asked != saves_done, is_last = is_ending && is_exiting;
-    if (!has_our_clock()) { /* Neither its records nor its kinds are ours any more. */
+    if (successor) { /* The agent flushes, and only the last buffers are left to read. */
+        is_last |= !(has_buffers(LENT) || has_buffers(RETURNED)) || spool_is_gone();
+        is_ending |= is_last;
+    } else if (!has_our_clock()) { /* Neither its records nor its kinds are ours any more. */
         note("recording ended early, as another profiler took CUPTI");
         is_ending = is_last = true;
     } else if (is_ending) {
         if (is_last) close_buffers(); /* Other threads may go on launching until the very end. */
         wait_for_gpu(gpu_deadline);
     } else if (has_lasted_enough() || spool_is_gone()) {
-        end_recording(false);
-        is_ending = is_last = true;
-    } else if (grants_handover()) {
-        end_recording(true);
+        end_recording();
         is_ending = is_last = true;
     } else {
         begin_if_due();
@@ -164,7 +162,10 @@ bool start_recording(bool spools_failure) {
     is_over = true;
     if (!spool_create()) return false;
     is_over = !attach_cupti();
-    if (is_over && !spools_failure) return true;
+    if (is_over && !spools_failure) {
+        recorded_process = 0; /* A later attempt may tell why. */
+        return true;
+    }
     sem_init(&wake, 0, 0);
     pthread_atfork(NULL, NULL, in_forked_child);
     if (plan.is_armed) {
@@ -180,13 +181,11 @@ bool start_recording(bool spools_failure) {
     if (is_over) return true;
     begin_if_due();
     if (start_thread(write_segments, NULL)) return true;
-    end_tracing(false);
+    end_tracing();
     is_over = true;
     errno = EAGAIN;
     return false;
 }
-
-void wake_writer(void) { sem_post(&wake); }
 
 /* Has all that is recorded written out, as the process may be about to end.
  *
@@ -199,7 +198,7 @@ void save_now(int64_t gpu_patience_ns, bool is_last) {
     gpu_deadline = now() + gpu_patience_ns;
     if (is_last) is_exiting = true;
     size_t ticket = ++saves_asked;
-    wake_writer();
+    sem_post(&wake);
     while (saves_done < ticket && !is_over && now() < deadline) nap(MS);
     errno = saved_errno;
 }

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 
 cdef enum:
@@ -33,3 +33,7 @@ cdef uint32_t child(
     uint32_t parent, NodeKind kind, uint32_t first, uint32_t second, Priority priority
 ) noexcept nogil
 cdef uint32_t intern_text(const void* data, size_t size, Priority priority) noexcept nogil
+
+# These need no lock. The first gives all the nodes, by id, and the second null past the last text.
+cdef const uint64_t* node_keys(size_t* count) noexcept nogil
+cdef const char* text_with_id(size_t text_id, size_t* size) noexcept nogil

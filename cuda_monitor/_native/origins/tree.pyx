@@ -6,7 +6,6 @@ limited instead.
 """
 
 from cython.operator cimport dereference
-from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 from libcpp.unordered_map cimport unordered_map
@@ -99,6 +98,18 @@ cdef uint32_t intern_text(const void* data, size_t size, Priority priority) noex
     return text
 
 
+cdef const uint64_t* node_keys(size_t* count) noexcept nogil:
+    count[0] = atomic_get(&node_count)
+    return nodes
+
+
+cdef const char* text_with_id(size_t text_id, size_t* size) noexcept nogil:
+    if text_id >= atomic_get(&text_count):
+        return NULL
+    size[0] = texts[text_id].size
+    return texts[text_id].data
+
+
 cdef inline size_t share(size_t whole, Priority priority) noexcept nogil:
     return whole // <size_t>RESOLVED * <size_t>priority
 
@@ -118,7 +129,13 @@ def describe(uint32_t node):
     """A node's parent, its kind, and its two values."""
     if not 0 < node < atomic_get(&node_count):
         raise IndexError(node)
-    cdef uint64_t key = nodes[node] >> KIND_BITS, kind = nodes[node] & ((1 << KIND_BITS) - 1)
+    return unpack(nodes[node])
+
+
+def unpack(uint64_t key):
+    """As `describe`, for a node as `node_keys` has it."""
+    cdef uint64_t kind = key & ((1 << KIND_BITS) - 1)
+    key >>= KIND_BITS
     return key & ID_MASK, kind, key >> ID_BITS & ID_MASK, key >> 2 * ID_BITS
 
 
@@ -140,8 +157,13 @@ def add_text(bytes data not None):
 def add_node(uint32_t parent, NodeKind kind, bytes data not None, uint32_t second=0):
     """The id of the child whose first value is this text, or 0 if there is no room."""
     cdef uint32_t text_id = add_text(data)
+    return add_child(parent, kind, text_id, second) if text_id else 0
+
+
+def add_child(uint32_t parent, NodeKind kind, uint32_t first, uint32_t second):
+    """The id of the child with these values, or 0 if there is no room."""
     lock()
-    cdef uint32_t node = child(parent & ID_MASK, kind, text_id, second, RESOLVED) if text_id else 0
+    cdef uint32_t node = child(parent & ID_MASK, kind, first & ID_MASK, second, RESOLVED)
     unlock()
     return node
 

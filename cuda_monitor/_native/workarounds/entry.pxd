@@ -9,3 +9,4 @@ cdef void on_driver_call(
 ) noexcept nogil
 cdef void on_resource(QueueState* queue, uint32_t cbid, const void* details) noexcept nogil
 cdef CUptiResult flush_safely(uint32_t flag) noexcept nogil
+cdef void flush_aside(void* decoder) noexcept nogil

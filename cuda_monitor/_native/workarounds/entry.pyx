@@ -4,14 +4,18 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int64_t, uint8_t
 
 from cuda_monitor._native cimport abi
+from cuda_monitor._native.buffers.held cimport take_finished
 from cuda_monitor._native.buffers.pool cimport PoolBuffer
 from cuda_monitor._native.buffers.queue cimport BufferQueue, oldest_with_records
-from cuda_monitor._native.buffers.queue_state cimport QUEUES
+from cuda_monitor._native.buffers.queue_state cimport QUEUES, queue_catch_up, queue_with_window
 from cuda_monitor._native.system cimport (
     atomic_add,
     atomic_get,
     atomic_set,
+    pthread_atfork,
+    pthread_mutex_init,
     pthread_mutex_lock,
+    pthread_mutex_t,
     pthread_mutex_unlock,
     steady,
 )
@@ -78,6 +82,8 @@ cdef WorkaroundState states[QUEUES]
 cdef size_t flush_guards  # How many queues have asked for `guard_flushes`.
 cdef size_t worker_must_rest
 cdef size_t quiesced_at
+cdef pthread_mutex_t flushing_aside
+cdef size_t switches_under_way  # The lock above guards it.
 
 
 cdef void on_driver_call(
@@ -153,6 +159,21 @@ cdef CUptiResult flush_safely(uint32_t flag) noexcept nogil:
     if atomic_get(&flush_guards):
         return driver_barrier.barrier_flush(flag)
     return abi.cuptiActivityFlushAll(flag)
+
+
+cdef void flush_aside(void* decoder) noexcept nogil:
+    """Flush for a decoder without the session's lock, unless kinds are being changed."""
+    pthread_mutex_lock(&flushing_aside)
+    cdef QueueState* queue = NULL if switches_under_way else queue_with_window(decoder)
+    if queue:
+        flush_safely(0)
+        take_finished(queue)
+        queue_catch_up(queue)
+    pthread_mutex_unlock(&flushing_aside)
+
+
+cdef void forget_flushes() noexcept nogil:
+    pthread_mutex_init(&flushing_aside, NULL)
 
 
 cdef void start_noting_names(WorkaroundState* state) noexcept nogil:
@@ -407,6 +428,15 @@ cdef class Workarounds:
         self.guards_flushes = True
         atomic_add(&flush_guards, 1)
 
+    def note_switching(self, bint is_beginning):
+        """Keep CUPTI's worker and `flush_aside` from flushing while kinds change, or let them."""
+        global switches_under_way
+        with nogil:
+            pthread_mutex_lock(&flushing_aside)
+            switches_under_way += 1 if is_beginning else -1
+            pthread_mutex_unlock(&flushing_aside)
+        self.rest_worker(is_beginning)
+
     def rest_worker(self, bint resting):
         """Keep CUPTI's worker thread from waking by itself, or let it again if that is safe."""
         with nogil:
@@ -419,3 +449,6 @@ cdef class Workarounds:
     @property
     def keeps_worker_resting(self):
         return atomic_get(&worker_must_rest) != 0
+
+
+pthread_atfork(NULL, NULL, forget_flushes)

@@ -66,9 +66,17 @@ cdef extern from "<semaphore.h>" nogil:
     int sem_post(sem_t*)
     int sem_wait(sem_t*)
 
+# As in `_native/injection/injection.h`.
+cdef enum Ending:
+    EXIT
+    ABRUPT_EXIT
+    EXEC
+    FAILED_EXEC
+
 cdef enum:
-    # Saving needs the GIL. If it cannot be had or borrowed for this long, the process ends unsaved.
+    # Saving needs the GIL. If it cannot be had or borrowed for this long, the journal has to do.
     SECONDS_FOR_THE_GIL = 5
+    SECONDS_FOR_THE_GIL_AT_EXEC = 1  # It is not borrowed then, as the program may go on.
     # The program's main thread is paused for this long at most: saving may need one of its locks.
     SECONDS_OF_PAUSE = 5
     SECONDS_OF_PAUSE_AT_EXIT = 12  # Launched work gets longer to finish then.
@@ -76,6 +84,7 @@ cdef enum:
 
 LONGEST_DELAY = SECONDS_IN_ALL
 
+ctypedef void (*Fallback)(bint is_exiting) noexcept nogil
 ctypedef void (*SimpleHandler)(int) noexcept nogil
 ctypedef void (*DetailedHandler)(int, siginfo_t*, void*) noexcept nogil
 
@@ -85,9 +94,11 @@ cdef volatile pid_t[NSIG] senders
 cdef volatile pid_t guarded_process = 0  # A forked child has the handlers, but not the threads.
 cdef volatile sig_atomic_t fatal_signal = 0
 cdef volatile pid_t exiting_thread = 0
-cdef volatile sig_atomic_t python_runs = 0
+cdef volatile pid_t replacing_thread = 0  # The one that is about to call `exec`.
+cdef volatile sig_atomic_t python_runs = 0, is_save_wanted = 0
 cdef sem_t any_arrival, fatal_arrival, any_ending
 cdef object may_pause = None
+cdef Fallback fallback
 
 
 cdef void handle(int number, siginfo_t* info, void* context) noexcept nogil:
@@ -121,41 +132,70 @@ cdef void handle(int number, siginfo_t* info, void* context) noexcept nogil:
         (<SimpleHandler><void*>theirs.sa_handler)(number)
 
 
-cdef bint put_off_exit(bint is_abrupt) noexcept nogil:
-    """The injected library calls this before an exit or `exec`. False if the save failed.
+cdef void put_off_ending(Ending ending) noexcept nogil:
+    """The injected library calls this before an exit or `exec`, and after an `exec` that failed.
 
-    `is_abrupt` is for `_exit`. Signal handlers call that, so this only wakes threads and waits.
+    Signal handlers call `_exit` and `exec`, so this only wakes threads and waits.
     """
-    global exiting_thread
+    global replacing_thread
     cdef pid_t thread = syscall(SYS_gettid)
     cdef bint is_second = exiting_thread != 0 and exiting_thread != thread
+    if ending == FAILED_EXEC:
+        replacing_thread = 0 if replacing_thread == thread else replacing_thread
+        return
     if not (guarded_process == getpid() or is_second) or not Py_IsInitialized():
-        return True
+        return
     cdef bint had_gil = holds_gil()
-    if had_gil and is_abrupt and is_in_signal_handler():
-        return True  # The signal may have interrupted the interpreter, so this is like a crash.
+    if had_gil and ending != EXIT and is_in_signal_handler():
+        fall_back(False)  # The signal may have interrupted the interpreter.
+        return
+    cdef PyThreadState* own = PyEval_SaveThread() if had_gil else NULL
+    if ending == EXEC and not (is_second or fatal_signal):
+        save_before_exec(thread)
+    else:
+        save_before_exit(thread, is_second)
+    if had_gil and ending != ABRUPT_EXIT:
+        PyEval_RestoreThread(own)
+    if exiting_thread:
+        stop_borrowing()
+
+
+cdef void save_before_exit(pid_t thread, bint is_second) noexcept nogil:
+    global exiting_thread
     if not is_second:
         exiting_thread = thread
         sem_post(&any_ending)
-    cdef PyThreadState* own = PyEval_SaveThread() if had_gil else NULL
-    cdef bint is_saved = wait_for_save()
+    wait_for_save(False)
     if is_second:
         sleep_through_signals(1)  # The first thread's status is the one that counts.
-    if had_gil and not is_abrupt:
-        PyEval_RestoreThread(own)
-    stop_borrowing()
-    return is_saved
 
 
-cdef bint wait_for_save() noexcept nogil:
+cdef void save_before_exec(pid_t thread) noexcept nogil:
+    global replacing_thread, is_save_wanted, python_runs
+    replacing_thread, is_save_wanted = thread, 1
+    sem_post(&any_arrival)
+    if thread != getpid():
+        Py_AddPendingCall(pause_main_thread, NULL)
+    wait_for_save(True)
+    is_save_wanted = 0
+    python_runs = python_runs and (fatal_signal or exiting_thread)
+
+
+cdef void wait_for_save(bint is_for_exec) noexcept nogil:
+    cdef int patience = SECONDS_FOR_THE_GIL_AT_EXEC if is_for_exec else SECONDS_FOR_THE_GIL
     cdef int64_t began = steady()
-    while guarded_process:
+    while guarded_process and (is_save_wanted or not is_for_exec):
         if (steady() - began) // 1_000_000_000 >= (
-            SECONDS_IN_ALL if python_runs else SECONDS_FOR_THE_GIL
+            SECONDS_IN_ALL if python_runs else patience
         ):
-            return False
+            fall_back(not is_for_exec)
+            return
         usleep(1000)
-    return True
+
+
+cdef void fall_back(bint is_exiting) noexcept nogil:
+    if fallback:
+        fallback(is_exiting)
 
 
 cdef bint is_in_signal_handler() noexcept nogil:
@@ -203,23 +243,35 @@ cdef void sleep_through_signals(int seconds) noexcept nogil:
 cdef int pause_main_thread(void* unused) noexcept:
     """Keep the program from running on after what should have ended it."""
     global python_runs
-    python_runs = 1
+    cdef int64_t began = steady()
+    cdef int seconds = SECONDS_OF_PAUSE if fatal_signal else SECONDS_OF_PAUSE_AT_EXIT
+    if is_ending():
+        python_runs = 1
     if may_pause():
         with nogil:
-            sleep_through_signals(SECONDS_OF_PAUSE if fatal_signal else SECONDS_OF_PAUSE_AT_EXIT)
+            while (steady() - began) // 1_000_000_000 < seconds and (
+                fatal_signal or exiting_thread or replacing_thread
+            ):
+                usleep(1000)
     return 0
 
 
 def guard(may_pause_main_thread):
     """Put off endings from now on. Threads must call `wait`, `clear_way` and `enforce_deadline`."""
-    global fatal_signal, guarded_process, exiting_thread, may_pause, python_runs
+    global fatal_signal, guarded_process, exiting_thread, replacing_thread, may_pause, python_runs
     may_pause = may_pause_main_thread
-    fatal_signal = exiting_thread = python_runs = 0
+    fatal_signal = exiting_thread = replacing_thread = python_runs = 0
     take_arrivals()
     sem_init(&any_arrival, 0, 0)
     sem_init(&fatal_arrival, 0, 0)
     sem_init(&any_ending, 0, 0)
     guarded_process = getpid()
+
+
+def fall_back_on(size_t address):
+    """Have this native function called at an exit or `exec` for which Python cannot save."""
+    global fallback
+    fallback = <Fallback>address
 
 
 def release():
@@ -249,12 +301,12 @@ def intercept(int number, bint even_if_handled):
 
 
 def wait():
-    """Wait until a signal has arrived, or C code wants to exit."""
+    """Wait until a signal has arrived, or C code wants to exit or to `exec`."""
     global python_runs
     with nogil:
         while sem_wait(&any_arrival):
             pass
-    if is_ending():
+    if is_ending() or is_save_wanted:
         python_runs = 1
 
 
@@ -302,4 +354,15 @@ def is_ending():
     return bool(fatal_signal or exiting_thread)
 
 
-EXIT_HOOK = <size_t>put_off_exit
+def wants_save():
+    """Whether an `exec` waits for `note_saved`. If it then fails, the program goes on."""
+    return bool(is_save_wanted)
+
+
+def note_saved():
+    """Let the `exec` go ahead."""
+    global is_save_wanted
+    is_save_wanted = 0
+
+
+EXIT_HOOK = <size_t>put_off_ending

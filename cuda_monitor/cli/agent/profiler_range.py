@@ -18,10 +18,15 @@ _NEVER = np.iinfo(np.int64).max
 class ProfilerRange:
     """GPU work goes with its launch, whenever it runs. A call comes no later than its work."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_on: bool = False) -> None:
         # The times and the correlation ids of the starts and stops, which take turns.
-        self._times: list[int] = []
-        self._ids: list[int] = []
+        self._times: list[int] = [0] * is_on
+        self._ids: list[int] = [0] * is_on
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the batches so far end after a start."""
+        return len(self._times) % 2 == 1
 
     def cut(self, batch: Tables) -> Tables:
         """The part of the next batch that is to be saved."""
@@ -30,7 +35,7 @@ class ProfilerRange:
         arrays = {table: where(rows, keep[table]) for table, rows in batch.arrays.items()}
         context = context_for(batch, keep)
         first = self._times[0] if self._times else _NEVER
-        last = _NEVER if len(self._times) % 2 or not self._times else self._times[-1]
+        last = _NEVER if self.is_on or not self._times else self._times[-1]
         for tables in arrays, context:
             if "ranges" in tables:  # One around the whole program would stretch the trace.
                 tables["ranges"] = tables["ranges"].copy()
@@ -45,8 +50,7 @@ class ProfilerRange:
         calls = batch["api_calls"]
         names = [at for at, text in enumerate(batch.strings) if _PROFILER_CALL.fullmatch(text)]
         for call in calls[np.isin(calls["name_id"], names)]:
-            is_on = len(self._times) % 2 == 1
-            if batch.strings[call["name_id"]].endswith("Stop") == is_on:
+            if batch.strings[call["name_id"]].endswith("Stop") == self.is_on:
                 self._times.append(int(call["start"]))
                 self._ids.append(int(call["correlation_id"]))
 

@@ -20,26 +20,25 @@ from cuda_monitor.cli.agent import roster, termination
 from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import driver, injection
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.terminal import describe, say
+from cuda_monitor.cupti import library
 from cuda_monitor.recording.interrupts import has_green_threads
 from cuda_monitor.recording.monitor import Monitor
-from cuda_monitor.recording.recording import EXIT_TIMEOUT
-from cuda_monitor.recording.session import session
+from cuda_monitor.recording.recording import EXIT_TIMEOUT, Recording
+from cuda_monitor.recording.session import other_profilers, session
 
 if TYPE_CHECKING:
     from cuda_monitor.cli.agent.saver import BatchSaver
     from cuda_monitor.live import Watch
     from cuda_monitor.trace import Trace
 
+_INTERVAL = 0.75
+"""With the time that saving takes, a process that is killed loses less than a second."""
 _PORTS_TO_TRY = 64
 _CONTEXT_CHECK_PERIOD = 0.25
 _SIGNAL_TIMEOUT = 2.0
 """How long a process that a signal is ending waits for the GPU to finish its work."""
 EARLY_CONTEXT = (
     "A CUDA context was made before recording began, so its first work may be missing. Add --eager."
-)
-_NO_AGENT = (
-    "gets no Python lines or scopes, and cannot start a monitor or profiler of its own: another"
-    " thread had used the GPU, or the GPU stayed busy, before its agent could start. Add --eager."
 )
 
 _recorders: dict[int, _ProcessRecorder] = {}
@@ -68,7 +67,15 @@ def prepare(settings: str) -> None:
     """
     if Settings.parse(settings).saves:
         with suppress(Exception):  # The start will meet the same problem, and report it.
-            importlib.import_module("cuda_monitor.cli.agent.saver")
+            importlib.import_module("cuda_monitor.cli.agent.journal")
+
+
+def is_cupti_unused() -> bool:
+    """Whether the library may take CUPTI. It shares the copy that is loaded here."""
+    with suppress(Error):  # The start will meet the same problem, and report it.
+        library.load()
+        return not session.current().attached and other_profilers.is_cupti_free()
+    return False
 
 
 def finish() -> None:
@@ -87,6 +94,10 @@ def _finish_and_exit(status: int) -> NoReturn:
 def _save(saver: BatchSaver, batch: Trace) -> None:
     saver.write(batch)
     injection.guard_exit(termination.EXIT_HOOK)
+
+
+def _recording_of(monitor: Monitor | Watch) -> Recording:
+    return (monitor if isinstance(monitor, Monitor) else monitor._monitor)._started()
 
 
 def _in_background(task: Callable[[], object]) -> None:
@@ -126,13 +137,7 @@ class _ProcessRecorder:
             if self._started:
                 return
             self._started = True
-            handover = injection.take_over()
-            if handover == injection.KEPT:
-                say(f"process {os.getpid()} {_NO_AGENT}")
-                return
-            if handover == injection.HANDED_OVER:
-                session.current().inherit_cupti()
-                may_be_outrun = False
+            may_be_outrun &= not injection.has_stood_in()
             # A forked child of multiprocessing ends by `os._exit`, which skips exit handlers.
             os._exit = _finish_and_exit
             atexit.register(finish)
@@ -175,9 +180,19 @@ class _ProcessRecorder:
     def _on_signal(self) -> None:
         if termination.is_ending():
             self.finish()
-        else:  # The program has a handler, which decides whether it ends.
-            with self._lock:
-                self._dump_for_signals()
+            return
+        with self._lock:
+            self._dump_for_signals()  # The program has a handler, which decides whether it ends.
+            if termination.wants_save():
+                with self._reporting("may lack its last records"):
+                    self._save_so_far()
+                termination.note_saved()
+
+    def _save_so_far(self) -> None:
+        """Leave a whole trace, but go on recording: the `exec` that is coming may fail."""
+        if self._monitor is not None and self._saver is not None:
+            recording = _recording_of(self._monitor)
+            recording.deliver_launched(EXIT_TIMEOUT, then=self._saver.mark_finished)
 
     def _dump_for_signals(self) -> None:
         """Dump once for each signal, which often comes twice: from a scheduler and a launcher."""
@@ -240,10 +255,16 @@ class _ProcessRecorder:
             if watch.metrics_url:
                 say(f"process {os.getpid()} serves metrics at {watch.metrics_url}")
         else:
-            self._monitor = Monitor(settings.kinds, **options).start()
+            self._monitor = Monitor(settings.kinds, interval=_INTERVAL, **options).start()
+        recording = _recording_of(self._monitor)
+        if self._saver is not None and recording.member.has_recorded:
+            from cuda_monitor.cli.agent.journal import Journal
+
+            self._saver.journal = Journal(settings, recording)
         # Exit handlers run last to first, so registering again puts ours before the monitor's.
         atexit.register(finish)
         roster.join(settings.roster)
+        injection.release_signals()
         termination.guard(self._on_signal, lambda: not self._lock._is_owned())
         injection.guard_exit(termination.EXIT_HOOK)
 

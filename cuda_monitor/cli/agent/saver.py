@@ -8,20 +8,28 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cuda_monitor.cli.agent.profiler_range import ProfilerRange
 from cuda_monitor.formats import files
-from cuda_monitor.formats.saved.streaming import TraceWriter
+from cuda_monitor.formats.saved.streaming import Renames, TraceWriter, rename_all
 from cuda_monitor.tables import Health, Info, Tables, schema
 from cuda_monitor.tables.health import JOINED_LATE
 
 if TYPE_CHECKING:
+    from cuda_monitor.cli.agent.journal import Journal
     from cuda_monitor.trace import Trace
 
-_SIGNS_OF_USE = (*schema.GPU_TABLES, "incomplete_kernels", "api_calls")
+SIGNS_OF_USE = (*schema.GPU_TABLES, "incomplete_kernels", "api_calls")
 _MAX_HELD_BYTES = 16 << 20
+
+
+def trace_name(info: Info) -> str:
+    """That of a process's first trace. The names of any others add a number to it."""
+    rank = "" if info.rank is None else f"rank{info.rank}-"
+    return re.sub(r"[^\w.-]", "_", f"{rank}{info.host}-{info.pid}")
 
 
 class BatchSaver:
@@ -44,6 +52,8 @@ class BatchSaver:
         self._held: deque[Tables] = deque()
         self._writer: TraceWriter | None = None
         self._failed = False
+        self.journal: Journal | None = None
+        """It is told of each batch that is saved, and ends with the trace."""
 
     @property
     def has_written(self) -> bool:
@@ -59,26 +69,48 @@ class BatchSaver:
         if self._failed:
             return
         tables = self._bounds.cut(batch._tables) if self._bounds else batch._tables
-        if self._writer is None and not any(len(tables[name]) for name in _SIGNS_OF_USE):
+        if self._writer is None and not any(len(tables[name]) for name in SIGNS_OF_USE):
             self._hold(tables)
+            self._publish(batch.info, ())
             return
         while self._notes:
             tables = replace(tables, health=tables.health + Health(notes=(self._notes.popleft(),)))
         try:
             if self._writer is None:
-                self._writer = TraceWriter(self._new_folder(tables.info))
+                first_info = replace(tables.info, end=tables.info.start)
+                self._writer = TraceWriter(self._new_folder(tables.info), info=first_info)
                 tables = replace(tables, health=tables.health + self._health)
             while self._held:
                 self._writer.write(self._held.popleft())
-            self._writer.write(tables)
+            self._writer.write(tables, partial(self._publish, batch.info))
         except Exception as error:
             self._failed = True
+            self._end_journal()
             self._on_failure(error)
+
+    def mark_finished(self) -> None:
+        """Leave the trace as `close` would, though more batches may come."""
+        if self._writer is not None:
+            self._writer.mark_finished()
 
     def close(self, *, finished: bool = True) -> None:
         """Close the trace, if there is one."""
+        self._end_journal()
         if self._writer is not None:
             self._writer.close(finished=finished)
+
+    def _publish(self, info: Info, renames: Renames) -> None:
+        if self.journal is None:
+            rename_all(renames)
+        else:
+            self.journal.commit(
+                renames, info, is_in_range=bool(self._bounds and self._bounds.is_on)
+            )
+
+    def _end_journal(self) -> None:
+        journal, self.journal = self.journal, None
+        if journal is not None:
+            journal.end()
 
     def _hold(self, tables: Tables) -> None:
         self._health += tables.health
@@ -88,8 +120,7 @@ class BatchSaver:
             self._health += Health(dropped=sum(map(len, self._held.popleft().arrays.values())))
 
     def _new_folder(self, info: Info) -> Path:
-        rank = "" if info.rank is None else f"rank{info.rank}-"
-        name = re.sub(r"[^\w.-]", "_", f"{rank}{info.host}-{info.pid}")
+        name = trace_name(info)
         # The name can be taken: a process keeps its id across `exec`, containers repeat ids, and
         # `run` saves what was recorded before an agent could start.
         with files.creating(self._folder):

@@ -36,6 +36,8 @@ class Settings:
     """A reason for not recording that the user has been told already."""
     roster: str = ""
     """Where the process makes itself known to `cuda-monitor run`."""
+    run_id: str = field(default_factory=lambda: os.urandom(6).hex())
+    """What tells this `run` from others that share the job folder."""
 
     @property
     def saves(self) -> bool:

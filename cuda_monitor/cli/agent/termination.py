@@ -11,7 +11,15 @@ from functools import cache, wraps
 from typing import Any
 
 from cuda_monitor.cli.agent import _termination
-from cuda_monitor.cli.agent._termination import EXIT_HOOK, LONGEST_DELAY, fatal, is_ending, release
+from cuda_monitor.cli.agent._termination import (
+    EXIT_HOOK,
+    LONGEST_DELAY,
+    fatal,
+    is_ending,
+    note_saved,
+    release,
+    wants_save,
+)
 
 __all__ = [
     "EXIT_HOOK",
@@ -20,8 +28,10 @@ __all__ = [
     "fatal",
     "guard",
     "is_ending",
+    "note_saved",
     "release",
     "take_requests_to_end",
+    "wants_save",
 ]
 
 _REQUESTS_TO_END = {signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGXCPU}
@@ -40,6 +50,7 @@ def guard(on_signal: Callable[[], object], may_pause_main_thread: Callable[[], b
     """Call `on_signal`, on a thread of its own, after each signal that is fatal or asks to end.
 
     So does `EXIT_HOOK`. If `is_ending()` then, the process lives until `release()` is called.
+    If `wants_save()`, an `exec` waits for `note_saved()`.
     """
 
     def listen() -> None:

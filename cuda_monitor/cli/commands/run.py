@@ -14,7 +14,7 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -121,8 +121,10 @@ def execute(args: argparse.Namespace) -> int:
             roster=members,
         )
         from cuda_monitor.cli.spool import Converter
+        from cuda_monitor.cli.spool.journal import JournalConverter
 
-        with Converter(settings, native_stacks=args.native_stacks) as converter:
+        journals = nullcontext() if folder is None else JournalConverter(settings)
+        with Converter(settings, native_stacks=args.native_stacks) as converter, journals:
             environment |= settings.environment() | converter.environment
             status = supervisor.run(command, environment)
             supervisor.wait_for_saving(lambda: roster.has_members(members) or converter.is_busy)

@@ -14,7 +14,6 @@ from pathlib import Path
 from cuda_monitor._native import abi
 from cuda_monitor._native.host import call_log, clock
 from cuda_monitor._native.host.callback import NVTX_START_CALLBACKS
-from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import libraries
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cupti import _calls, library
 from cuda_monitor.cupti._enums import ActivityKind
@@ -28,7 +27,6 @@ VARIABLE = "CUDA_MONITOR_SPOOL_PLAN"
 MOST_SPOOLED_BYTES = 512 << 20
 """A process drops records while this much of its spool is unread."""
 _ANY_SIZE = (1 << 32) - 1
-_LOADERS = ("ctypes", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 
 
 def selection(settings: Settings) -> Selection:
@@ -50,9 +48,6 @@ def write(folder: Path, settings: Settings, *, native_stacks: bool) -> Path:
         ("waits_for_profiler", int(settings.profiler_range)),
         ("has_stacks", int(native_stacks)),
         ("may_hand_over", int(_may_hand_over(settings))),
-        *(("framework", name) for name in libraries.FRAMEWORKS),
-        *(("extension_caller", name) for name in libraries.EXTENSION_CALLERS),
-        *(("loader", name) for name in _LOADERS),
         ("origin_field", call_log.ORIGIN_FIELD),
         ("nvtx_start_kind", call_log.TABLES["nvtx_starts"][0]),
         ("most_spooled_bytes", MOST_SPOOLED_BYTES),

@@ -24,7 +24,6 @@ from cuda_monitor.recording.session.classic import classic_layout
 from cuda_monitor.recording.session.member import Member
 from cuda_monitor.tables import Device, Health, Info, Tables
 
-_BATCH_BYTES = 64 << 20
 _WORKER = "pt_autograd"
 """Such a thread of PyTorch works for another. Any other is taken to be the program's own."""
 _CUT_OFF = "the process was still running when `cuda-monitor run` ended"
@@ -33,7 +32,7 @@ _NO_LAUNCH = "kernels in the body of a conditional graph node have no scope or l
 
 
 class SpoolReader:
-    """Deletes each segment as it reads it, which gives the process room for more."""
+    """Reads a spool once, from its segment `first` on."""
 
     def __init__(
         self, folder: Path, selection: Selection, *, has_stacks: bool, first: int = 0
@@ -42,8 +41,7 @@ class SpoolReader:
         """Whether the process had saved everything by its latest segment."""
         self.refusal = ""
         """Why it was never traced, if something kept it from that."""
-        self._folder = folder
-        self._next_segment = first
+        self._segments = segments.SegmentQueue(folder, first)
         self._decoder = SelectionDecoder(selection, Budget(sys.maxsize))
         self._decoder.take_calls_from(call_log=True)
         owners = session.current(), Member(selection, self._decoder.budget, self._decoder), 0
@@ -55,29 +53,21 @@ class SpoolReader:
         self._variables: dict[str, str] = {}
         self._info = Info(records="classic", host=os.uname().nodename)
         self._health = Health()
-        self._began = self._time = 0
+        self._began = self._time = self._handed_over = 0
 
     def has_more(self) -> bool:
         """Whether a segment is waiting."""
-        return (self._folder / str(self._next_segment)).exists()
+        return self._segments.has_more()
 
     def next_batch(self) -> Tables:
         """A batch of the segments that are waiting, or of the first of very many."""
-        size = 0
-        while size < _BATCH_BYTES and self.has_more():
-            path = self._folder / str(self._next_segment)
-            segment = path.read_bytes()
-            path.unlink()
-            self._next_segment += 1
-            size += len(segment)
-            for name, content in segments.chunks(segment):
-                self._read(name, content)
+        for name, content in self._segments.take_chunks():
+            self._read(name, content)
         return self._build(self._decoder.take())
 
     def last_batches(self, *, is_cut_off: bool) -> Iterator[Tables]:
         """All that is left. If `is_cut_off`, the process is still running, and may write more."""
-        count = self._next_segment + len(list(self._folder.glob("[0-9]*")))
-        while self._next_segment < count and self.has_more():
+        for _ in self._segments.until_caught_up():
             yield self.next_batch()
         draft = self._decoder.take()
         draft.is_last = True
@@ -119,6 +109,8 @@ class SpoolReader:
                 self._began = int(text)
             case "time" | "ending":
                 self._time, self.has_ended = int(text), name == "ending"
+            case "handed_over":
+                self._handed_over = int(text)
             case "pid":
                 self._info = replace(self._info, pid=int(text))
             case "cupti_version":
@@ -151,7 +143,7 @@ class SpoolReader:
         info = replace(
             self._info,
             start=self._began or None,
-            end=self._time,
+            end=self._handed_over or self._time,
             rank=process.first_number(self._variables, process.RANK_VARIABLES),
             world_size=process.first_number(self._variables, process.SIZE_VARIABLES),
             thread_names=names,

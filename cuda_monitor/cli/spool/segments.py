@@ -1,9 +1,43 @@
-"""The bytes of a spool, as `_native/injection/spool.c` and `interning.c` write them."""
+"""The bytes of a spool, as `_native/injection/spool.c` and `interning.c` write them.
+
+A journal has segments of the same form.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+
+_BATCH_BYTES = 64 << 20
+
+
+class SegmentQueue:
+    """A folder of numbered segments. Reading one deletes it, which gives the process room."""
+
+    def __init__(self, folder: Path, first: int = 0) -> None:
+        self._folder, self._next = folder, first
+
+    def has_more(self) -> bool:
+        """Whether a segment is waiting."""
+        return (self._folder / str(self._next)).exists()
+
+    def take_chunks(self) -> Iterator[tuple[str, bytes]]:
+        """The chunks of the segments that are waiting, or of the first of very many."""
+        size = 0
+        while size < _BATCH_BYTES and self.has_more():
+            path = self._folder / str(self._next)
+            segment = path.read_bytes()
+            path.unlink()
+            self._next += 1
+            size += len(segment)
+            yield from chunks(segment)
+
+    def until_caught_up(self) -> Iterator[None]:
+        """Yield for as long as any segment is left of those that are waiting now."""
+        count = self._next + len(list(self._folder.glob("[0-9]*")))
+        while self._next < count and self.has_more():
+            yield
 
 
 def chunks(segment: bytes) -> Iterator[tuple[str, bytes]]:

@@ -24,6 +24,13 @@ _ID_SPACES: dict[str, dict[str, tuple[str, ...] | None]] = {
     "frame": {"id": ("frames",), "parent_id": None, "frame_id": None},
 }
 """The ids that count within one process: their columns, and the tables if not all that have one."""
+_DEFINITIONS = {
+    "correlation": ("api_calls", "correlation_id"),
+    "range": ("ranges", "id"),
+    "origin": ("origins", "id"),
+    "frame": ("frames", "id"),
+}
+"""The ids that a cycle may count anew, with the table and the column that define them."""
 
 
 def merge(processes: Sequence[Tables]) -> Tables:
@@ -42,15 +49,31 @@ def merge(processes: Sequence[Tables]) -> Tables:
 
 
 def join_cycles(cycles: Sequence[Tables]) -> Tables:
-    """One trace from several of one process, each with ids of its own. It takes their arrays."""
+    """One trace from several of one process. It takes their arrays.
+
+    Each may have ids of its own. Or they go on from one another, and a launch is in one while its
+    kernel is in the next.
+    """
     if len(cycles) == 1:
         return cycles[0]
-    for space in ("correlation", "range", "origin", "frame"):
-        _keep_apart(cycles, space)
+    for space, (table, name) in _DEFINITIONS.items():
+        if _are_defined_twice(cycles, table, name):
+            _keep_apart(cycles, space)
     joined, spans = concat(cycles), [(c.info.start or 0, c.info.end or 0) for c in cycles]
     recorded = Intervals.union(*np.array([span for span in spans if all(span)]).reshape(-1, 2).T)
     gaps = rows_of(start=recorded.end[:-1], end=recorded.start[1:])
     return replace(joined, context={**joined.context, schema.UNRECORDED: gaps})
+
+
+def _are_defined_twice(cycles: Sequence[Tables], table: str, name: str) -> bool:
+    """Without any calls, it cannot be told whether correlation ids are."""
+    found = [each.context if table in schema.ORIGIN_TABLES else each.arrays for each in cycles]
+    tables = [own[table] for own in found if table in own and has(own[table], name)]
+    if table == "api_calls" and not any(map(len, tables)):
+        return True
+    ids = np.concatenate([np.zeros(0, np.uint64), *(np.unique(rows[name]) for rows in tables)])
+    ids = ids[ids != 0]
+    return len(np.unique(ids)) < len(ids)
 
 
 def _columns(process: Tables, space: str) -> Iterator[Column]:

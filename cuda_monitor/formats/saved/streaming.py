@@ -6,7 +6,7 @@ import errno
 import os
 import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +19,22 @@ from cuda_monitor.formats import disk, files
 from cuda_monitor.formats.libraries import pa
 from cuda_monitor.formats.saved import manifest, parts, targets
 from cuda_monitor.formats.saved.manifest import Manifest
-from cuda_monitor.tables import Health, Rows, Tables, concat, schema
+from cuda_monitor.tables import Health, Info, Rows, Tables, concat, schema
 from cuda_monitor.tables.container import identity, take
 
 PART_BYTES = 128 << 20
 """A part is closed once it is this large."""
 PART_BATCHES = 512
 """A stream's small parts are merged into one once there are this many."""
+
+Renames = Sequence[tuple[Path, Path]]
+"""Drafts, each with the path that it is to have."""
+
+
+def rename_all(renames: Renames) -> None:
+    """Put the drafts in place, one after another."""
+    for draft, target in renames:
+        draft.replace(target)
 
 
 class TraceWriter:
@@ -38,7 +47,11 @@ class TraceWriter:
     neighbours. The origin tables grow instead, by the rows that no earlier batch had.
     """
 
-    def __init__(self, path: files.PathLike, *, overwrite: bool = False) -> None:
+    def __init__(
+        self, path: files.PathLike, *, overwrite: bool = False, info: Info | None = None
+    ) -> None:
+        """`info` is what the trace says of itself until its first batch."""
+        self._first_info = info or Info()
         self.path = files.as_path(path).absolute()
         self._pid = os.getpid()
         self._closed = False
@@ -59,8 +72,8 @@ class TraceWriter:
             self.abandon()
             raise
 
-    def write(self, tables: Tables) -> None:
-        """Add a batch, unless the disk is nearly full.
+    def write(self, tables: Tables, publish: Callable[[Renames], None] = rename_all) -> None:
+        """Add a batch, unless the disk is nearly full. `publish` puts all its files in place.
 
         After an `OSError`, the earlier batches still load, and the trace's health gives the cause.
         """
@@ -73,14 +86,18 @@ class TraceWriter:
         try:
             self._claim.check()
             self._remove_old_trace()
-            self._write_rows(tables)
-            self._write_manifest(finished=False)
+            self._write_rows(tables, publish)
         except BaseException as error:
             self._failure = f"Writing stopped early: {_reason(error)}."
             self._abandon_merges()
             with suppress(OSError):
                 self._write_manifest(finished=False)
             raise
+
+    def mark_finished(self) -> None:
+        """Leave the trace as `close` would, for as long as no more is written."""
+        if not (self._closed or self._failure):
+            self._finish(finished=True)
 
     def close(self, *, finished: bool = True) -> None:
         """Merge the last small parts and mark the trace `finished`, unless a write had failed."""
@@ -92,12 +109,7 @@ class TraceWriter:
                 with suppress(OSError):  # There may be room for the cause by now.
                     self._write_manifest(finished=False)
             else:
-                self._claim.check()
-                self._remove_old_trace()
-                self._write_manifest(finished=finished)
-                with suppress(OSError):  # The small parts hold the same rows.
-                    for stream in self._streams.values():
-                        stream.merge()
+                self._finish(finished=finished)
         finally:
             self._abandon_merges()
             self._claim.release()
@@ -119,13 +131,22 @@ class TraceWriter:
             self._claim.release()
             self._claim.remove_created_folders()
 
+    def _finish(self, *, finished: bool) -> None:
+        self._claim.check()
+        self._remove_old_trace()
+        self._write_manifest(finished=finished)
+        with suppress(OSError):  # The small parts hold the same rows.
+            for stream in self._streams.values():
+                stream.merge()
+        self._abandon_merges()
+
     def _remove_old_trace(self) -> None:
         if self._holds_old_trace:
             targets.remove_parts(self.path)
             self._holds_old_trace = False
             self._write_manifest(finished=False)
 
-    def _write_rows(self, tables: Tables) -> None:
+    def _write_rows(self, tables: Tables, publish: Callable[[Renames], None]) -> None:
         """Encode everything first, so that a batch for which there is no room is left out whole."""
         # The origins go first, so that a process that is killed leaves no call without its own.
         growing = {**self._new_origins(tables), **tables.arrays}
@@ -144,12 +165,22 @@ class TraceWriter:
             # The rows are on the disk twice until their parts are merged.
             needed = 2 * sum(len(part.content) for part in added) + sum(map(len, context.values()))
             disk.require_room(self.path, needed)
+        contents: dict[Path, pa.Buffer | bytes] = {}
+        rows = self._rows.copy()
         for part in added:
-            if part.table not in self._streams:
-                self._streams[part.table] = _TableStream(self.path / part.table)
+            stream = self._streams.setdefault(part.table, _TableStream(self.path / part.table))
+            contents[stream.next_path()] = part.content
+            rows[part.table] += sum(group.num_rows for group in part.groups)
+        for table, content in context.items():
+            contents[self.path / (manifest.CONTEXT + table) / parts.name(0, 0)] = content
+        contents[self.path / manifest.NAME] = self._manifest(rows, finished=False)
+        _write_together(contents, publish)
+        self._rows = rows
+        for table in self._context - context.keys():
+            shutil.rmtree(self.path / (manifest.CONTEXT + table))
+        self._context = set(context)
+        for part in added:
             self._streams[part.table].append(part)
-            self._rows[part.table] += sum(group.num_rows for group in part.groups)
-        self._replace_context(context)
 
     def _new_origins(self, tables: Tables) -> dict[str, Rows]:
         """The rows of the origin tables that are not stored yet. They then count as stored."""
@@ -162,19 +193,15 @@ class TraceWriter:
                 new[table] = take(rows, np.array(list(places.values()), np.intp))
         return new
 
-    def _replace_context(self, contents: Mapping[str, pa.Buffer]) -> None:
-        for table, content in contents.items():
-            _write_part(self.path / (manifest.CONTEXT + table), 0, content)
-        for table in self._context - contents.keys():
-            shutil.rmtree(self.path / (manifest.CONTEXT + table))
-        self._context = set(contents)
+    def _manifest(self, rows: Counter[str], *, finished: bool) -> bytes:
+        totals = self._totals or Tables(info=self._first_info)
+        info = replace(totals.info, finished=finished and totals.info.finished)
+        health = totals.health + Health(notes=(self._failure,) if self._failure else ())
+        return Manifest(info, health, rows).encode()
 
     def _write_manifest(self, *, finished: bool) -> None:
         self._claim.check()
-        totals = self._totals or Tables()
-        info = replace(totals.info, finished=finished and totals.info.finished)
-        health = totals.health + Health(notes=(self._failure,) if self._failure else ())
-        data = Manifest(info, health, self._rows).encode()
+        data = self._manifest(self._rows, finished=finished)
         try:
             files.write_whole(self.path / manifest.NAME, data)
         except OSError as error:
@@ -211,13 +238,18 @@ class _TableStream:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._merged: parts.PartWriter | None = None
-        self._first = self._next = 0
+        self._first = self._next = self._named = 0
+
+    def next_path(self) -> Path:
+        """Where the next small part goes."""
+        self._named += 1
+        return self._folder / parts.name(self._named - 1, self._named - 1)
 
     def append(self, part: _SmallPart) -> None:
+        """Add the rows of a small part, which is on the disk already, to the growing one."""
         stored = part.groups[0].schema
         if self._merged is not None and not self._merged.schema.equals(stored, check_metadata=True):
             self.merge(sync=True)
-        _write_part(self._folder, self._next, part.content)
         self._next += 1
         if self._merged is None:
             self._merged = parts.PartWriter(self._folder, stored)
@@ -239,9 +271,19 @@ class _TableStream:
         self._merged, self._first = None, self._next
 
 
-def _write_part(folder: Path, number: int, content: pa.Buffer) -> None:
-    folder.mkdir(exist_ok=True)
-    files.write_whole(folder / parts.name(number, number), content)
+def _write_together(
+    contents: dict[Path, pa.Buffer | bytes], publish: Callable[[Renames], None]
+) -> None:
+    renames = [(files.temporary(path.parent), path) for path in contents]
+    try:
+        for draft, path in renames:
+            path.parent.mkdir(exist_ok=True)
+            draft.write_bytes(contents[path])
+        publish(renames)
+    except BaseException:
+        for draft, _ in renames:
+            draft.unlink(missing_ok=True)
+        raise
 
 
 def _write_in_place(path: Path, text: bytes) -> None:

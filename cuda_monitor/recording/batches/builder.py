@@ -48,7 +48,8 @@ class SelectionDecoder:
         self.selection = selection
         self.budget = budget
         self.native = Decoder(budget, ActivityKind)
-        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self.dtypes: dict[str, np.dtype[Any]] = {}
+        """Those of the native tables, in their order."""
         for table, choice in selection.tables.items():
             self._add_table(table, table, choice.kinds, logged=False)
         if calls := selection.tables.get("api_calls"):
@@ -56,7 +57,7 @@ class SelectionDecoder:
         for table, (kind, columns) in call_log.TABLES.items():
             if table in schema.NAMES and table not in selection.instruments:
                 continue
-            dtype = self._dtypes[table] = np.dtype(list(columns), align=True)
+            dtype = self.dtypes[table] = np.dtype(list(columns), align=True)
             recipes = [
                 (field, "copy", 0, None, 0, _offset(dtype, name), dtype[name].itemsize)
                 for field, (name, _) in enumerate(columns)
@@ -66,7 +67,7 @@ class SelectionDecoder:
     def _add_table(
         self, name: str, table: str, kinds: frozenset[ActivityKind], *, logged: bool
     ) -> None:
-        dtype = self._dtypes[name] = self.selection.dtypes[table]
+        dtype = self.dtypes[name] = self.selection.dtypes[table]
         index = self.native.add_table(dtype.itemsize, _names(dtype)[:2] == ("start", "end"))
         for kind in kinds:
             columns = list(_columns(kind, dtype, self.noted_names))
@@ -91,19 +92,32 @@ class SelectionDecoder:
         """Decode a copy of some records. `pointers` has the strings, if their memory is gone."""
         self.native.replay(records + bytes(BUFFER_SLACK), layout, pointers)
 
+    @property
+    def published_tables(self) -> list[str]:
+        """The name under which each native table's rows are known."""
+        return ["api_calls" if name == _LOGGED_CALLS else name for name in self.dtypes]
+
     def take(self) -> Draft:
         """Give up the rows decoded so far, each table in time order."""
         blocks, texts, dropped, unknown = self.native.take()
-        draft = Draft(health=Health(dropped, 0, unknown))
+        arrays = [
+            (spill.as_rows(memory, dtype), is_tidy, absent)
+            for dtype, (memory, is_tidy, absent) in zip(self.dtypes.values(), blocks, strict=True)
+        ]
+        return self.draft(arrays, texts, Health(dropped, 0, unknown))
+
+    def draft(
+        self, blocks: Sequence[tuple[Rows, bool, set[int]]], texts: list[bytes], health: Health
+    ) -> Draft:
+        """A draft of what the native decoder has given up. It takes over the rows."""
+        draft = Draft(health=health)
         ids = draft.strings.add_all(map(_readable, texts))
-        for (name, dtype), (memory, is_tidy, absent) in zip(
-            self._dtypes.items(), blocks, strict=True
+        for table, dtype, (rows, is_tidy, absent) in zip(
+            self.published_tables, self.dtypes.values(), blocks, strict=True
         ):
-            rows = spill.as_rows(memory, dtype)
-            if name in call_log.TABLES:
-                draft.logged[name] = rows
+            if table in call_log.TABLES:
+                draft.logged[table] = rows
                 continue
-            table = "api_calls" if name == _LOGGED_CALLS else name
             for chunk in spill.chunks(rows):
                 renumber(table, chunk, ids)
             if missing := {column for column in _names(dtype) if _offset(dtype, column) in absent}:

@@ -77,6 +77,8 @@ class _GapCounts:
 class GraphReplayInstrument(Instrument):
     """Matches markers with the call log's rows for them, which may come in an earlier batch."""
 
+    is_of_other_process: bool = False
+    """If so, its CUPTI may have any quirk."""
     _awaited: Rows | None = None
     _recent: tuple[Rows, Rows] | None = None
     """The replays and markers of the batch before."""
@@ -92,7 +94,10 @@ class GraphReplayInstrument(Instrument):
             replays = np.concatenate([self._awaited, replays])
         if len(replays) or self._recent:
             replays, markers = self._take_markers(draft, replays)
-            if Quirk.BODIES_WITHOUT_CORRELATION in library.load().quirks:
+            if (
+                self.is_of_other_process
+                or Quirk.BODIES_WITHOUT_CORRELATION in library.load().quirks
+            ):
                 self._correlate_bodies(draft, replays, markers)
             self._recent = (replays, markers) if len(replays) else None
             for graph_id in np.unique(replays["graph_id"][replays["suspicion"] != 0]).tolist():

@@ -19,28 +19,28 @@ from cuda_monitor.tables.container import renumber
 class ScopeInstrument(Instrument):
     """Logs each scope that closes, and shows the open ones to each batch."""
 
-    _log: ScopeLog | None = None
+    log: ScopeLog | None = None
 
     def start(self) -> None:
-        self._log = ScopeLog(self.member.budget, self.began)
-        self._log.start()
+        self.log = ScopeLog(self.member.budget, self.began)
+        self.log.start()
 
     def take(self, draft: Draft) -> None:
-        if self._log is None:
+        if self.log is None:
             return
         open_log = ScopeLog(Budget(sys.maxsize), self.began)
         if not draft.is_last:
             # These come first, so that a scope which closes in between is in both, not in neither.
             open_log.add_open()
-        for table, rows in _rows(self._log, draft).items():
+        for table, rows in _rows(self.log, draft).items():
             if len(rows):
                 draft.add(table, rows)
         for table, rows in _rows(open_log, draft).items():
             draft.still_open.setdefault(table, []).append(rows)
 
     def stop(self) -> None:
-        if self._log is not None:
-            self._log.stop()
+        if self.log is not None:
+            self.log.stop()
 
 
 def _rows(log: ScopeLog, draft: Draft) -> dict[str, Rows]:

@@ -159,6 +159,7 @@ class Backend(ABC):
         """Have CUPTI deliver its buffers, and wait until they are decoded."""
         with ignoring_cupti_errors("what has arrived still counts after a fatal CUDA error"):
             _control.flush(forced=forced)
+        self.queue.take_finished()
         under_way = call_log.under_way()  # Any other call is logged by now, and so decoded next.
         dropped_calls, dropped = self.queue.catch_up(), 0
         with ignoring_cupti_errors("the next flush asks again"):
@@ -248,14 +249,14 @@ class Backend(ABC):
     def _switching(self) -> Iterator[None]:
         """Keep CUPTI's worker thread asleep while kinds change: see `Quirk.WORKER_DEADLOCK`."""
         # This is needed at a first start too, as enabling one kind wakes it before the next.
-        self.workarounds.rest_worker(True)
+        self.workarounds.note_switching(True)
         try:
             if self.is_on:
                 self.flush()
             with own_calls.suspended():
                 yield
         finally:
-            self.workarounds.rest_worker(False)
+            self.workarounds.note_switching(False)
 
     def _enable_all(self, member: Member) -> None:
         selection = member.decoder.selection

@@ -66,29 +66,33 @@ class ClassicBackend(Backend):
         super().__init__()
         self._before: dict[ActivityAttr, int] = {}
         self._skipped_kinds: set[ActivityKind] = set()
+        self._needs_budget = False
         try:
-            self._subscribe(refusal)
-            self._needs_budget = Quirk.GRAPH_BUFFER_REUSE in self.quirks and not _pin_buffers()
-            if Quirk.GRAPH_BUFFER_REUSE in self.quirks:
-                self.workarounds.count_records()
             self.queue.set_classic_layout(_layout())
-            self._set(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
-            # A flush can crash a thread that is adding a record to a buffer of its own.
-            with ignoring_cupti_errors("there are no per-thread buffers before 12.3"):
-                self._set(ActivityAttr.PER_THREAD_ACTIVITY_BUFFER, False)
             self.queue.share_buffers()
-            _classic.register_callbacks(*self.queue.callbacks["classic"])
-            with ignoring_cupti_errors("there may be nothing to flush yet"):
-                # A launch that outlasted the last stop may have left a buffer open.
-                _control.flush(forced=not self._needs_budget)
-            with ignoring_cupti_errors("nothing has been dropped yet"):
-                self._dropped()  # Reading resets the count of whoever came before.
-            # If another tool has replaced the clock since, `attach` finds that out.
-            if Quirk.CLOCK_SET_AGAIN not in self.quirks or _given_clock != _clock_state():
-                self.set_clock()
+            self._set_up(refusal)
         except BaseException:
             self.close()
             raise
+
+    def _set_up(self, refusal: CuptiError | None) -> None:
+        self._subscribe(refusal)
+        self._needs_budget = Quirk.GRAPH_BUFFER_REUSE in self.quirks and not _pin_buffers()
+        if Quirk.GRAPH_BUFFER_REUSE in self.quirks:
+            self.workarounds.count_records()
+        self._set(ActivityAttr.THREAD_ID_TYPE, ThreadIdType.SYSTEM)
+        # A flush can crash a thread that is adding a record to a buffer of its own.
+        with ignoring_cupti_errors("there are no per-thread buffers before 12.3"):
+            self._set(ActivityAttr.PER_THREAD_ACTIVITY_BUFFER, False)
+        _classic.register_callbacks(*self.queue.callbacks["classic"])
+        with ignoring_cupti_errors("there may be nothing to flush yet"):
+            # A launch that outlasted the last stop may have left a buffer open.
+            _control.flush(forced=not self._needs_budget)
+        with ignoring_cupti_errors("nothing has been dropped yet"):
+            self._dropped()  # Reading resets the count of whoever came before.
+        # If another tool has replaced the clock since, `attach` finds that out.
+        if Quirk.CLOCK_SET_AGAIN not in self.quirks or _given_clock != _clock_state():
+            self.set_clock()
 
     def _subscribe(self, refusal: CuptiError | None) -> None:
         try:

@@ -21,9 +21,9 @@ from cuda_monitor.recording.batches.builder import SelectionDecoder
 from cuda_monitor.recording.interrupts import Deadline, new_lock, run_uninterrupted
 from cuda_monitor.recording.origins import tracking
 from cuda_monitor.recording.selection import Selection
-from cuda_monitor.recording.session import other_profilers
+from cuda_monitor.recording.session import inherited, other_profilers
 from cuda_monitor.recording.session.backend import Backend
-from cuda_monitor.recording.session.classic import ClassicBackend, note_clock_given
+from cuda_monitor.recording.session.classic import ClassicBackend
 from cuda_monitor.recording.session.fitting import NeedsClassicRecordsError
 from cuda_monitor.recording.session.listener import CaptureListener
 from cuda_monitor.recording.session.member import Member
@@ -68,12 +68,6 @@ class Session:
         with self.lock:
             if not self._members and not self._backends:
                 clock.follow_wall_clock()
-
-    def inherit_cupti(self) -> None:
-        """Go on from the injected library, which has traced with classic records and our clock."""
-        with self.lock:
-            self.attached = self._stopped_before = self._classic_only = True
-            note_clock_given()
 
     def listen(self, on: bool) -> None:
         """Whether to follow the capture of graphs even while nothing is recorded."""
@@ -169,6 +163,8 @@ class Session:
     # Starting
 
     def _require_cupti(self) -> None:
+        if inherited.IS_POSSIBLE:
+            inherited.wait_for_agent()
         library.load()
         if self._forked_while_attached:
             raise UnavailableError(
@@ -227,6 +223,8 @@ class Session:
         refusal = None
         self._close_listener()
         self.attached = True
+        if inherited.IS_POSSIBLE and (backend := inherited.open_backend()):
+            self._classic_only = True
         # v2 kinds cannot be enabled once any tool has used the classic API, as Kineto does.
         needs_classic = kineto.has_traced() or other_profilers.daemon_is_yet_to_subscribe()
         needs_classic |= member.is_sampled and not self._backends

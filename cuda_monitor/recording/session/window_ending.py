@@ -41,11 +41,7 @@ class WindowEnding:
         with self.session.flushed(member) as backend:
             if backend is None:
                 return True
-            decoder, first_later = member.decoder.native, backend.queue.next_serial()
-        queue, began = backend.queue, time.monotonic()
-
-        def has_caught_up() -> bool:
-            return all(serial >= first_later for serial in queue.held(decoder))
+        queue, decoder, began = backend.queue, member.decoder.native, time.monotonic()
 
         def is_whole() -> bool:
             if queue.held(decoder) and may_hasten and time.monotonic() - began > _UNHURRIED_WAIT:
@@ -55,13 +51,22 @@ class WindowEnding:
         # The records of a conditional node's body are made only once it has run, so the window
         # has to stay open until the marker behind its replay is back.
         has_markers = backend.workarounds.has_marked_replays
-        in_time = not has_markers or self._flush_until(has_caught_up, backend)
+        in_time = not has_markers or self.catch_up()
         with self.session.lock:
             if member.backend is not backend:
                 return True
             _log.debug("Ending a window, and waiting for its work.")
             backend.end_window(member)
         return in_time and self._flush_until(is_whole, backend)
+
+    def catch_up(self) -> bool:
+        """Wait for the work launched so far, with the window open. False if some never ends."""
+        with self.session.flushed(self.member) as backend:
+            if backend is None:
+                return True
+            queue, decoder = backend.queue, self.member.decoder.native
+            later = queue.next_serial()
+        return self._flush_until(lambda: all(n >= later for n in queue.held(decoder)), backend)
 
     def _flush_until(self, is_done: Callable[[], bool], backend: Backend) -> bool:
         began = checked = time.monotonic()

@@ -50,6 +50,7 @@ def with_torch(tmp_path):
 def extension(tmp_path_factory):
     """A library that initialises CUDA and launches within one call, or with EAGER as it loads."""
     source = f"""
+        #include <glob.h>
         #include <pthread.h>
         #include <signal.h>
         #include <stdlib.h>
@@ -101,6 +102,28 @@ def extension(tmp_path_factory):
             struct sigaction action = {{.sa_flags = SA_NODEFER}};
             action.sa_handler = (void *)end_abruptly;
             sigaction(SIGUSR1, &action, NULL), raise(SIGUSR1);
+        }}
+        void fail_to_replace_program(void) {{ execlp("no such program", "", NULL); }}
+        void replace_and_spin(void) {{
+            for (pthread_create(&worker, NULL, (void *)replace_program, NULL);;) {{}}
+        }}
+        void hang(void) {{ standin_call({LAUNCH}, "hang", "hang", 1); }}
+        void work_and_hang(void) {{ work(NULL), hang(); }}
+        /* Waits until `run` has made a trace of a journal. */
+        void wait_for_journal(void) {{
+            glob_t found;
+            while (glob("job/*-*-??????????*/kernels/part-*", 0, NULL, &found)) usleep(10000);
+        }}
+        void work_until_journaled(void) {{ work(NULL), wait_for_journal(); }}
+        void work_until_killed(int victim) {{
+            work_until_journaled(), usleep(300000), kill(victim, SIGKILL), sleep(60);
+        }}
+        void work_when_told(void) {{
+            while (access("go", F_OK)) usleep(100);
+            work(NULL);
+        }}
+        void leave_a_thread_waiting(void) {{
+            pthread_create(&worker, NULL, (void *)work_when_told, NULL);
         }}
         void exit_and_sleep(void) {{ exit_on_own_thread(), sleep(60), abort(); }}
         __attribute__((constructor)) void load(void) {{ if (getenv("EAGER")) work(NULL); }}

@@ -86,6 +86,7 @@ def test_an_exit_saves_while_a_native_call_keeps_the_gil(run_shell, with_torch, 
         ("signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD]); library.end_abruptly()", 3),
         ("threading.Thread(target=exit_during_save).start(); library.end_abruptly()", 3),
         ("library.replace_program()", 3),
+        ("ctypes.CDLL(None)._exit(3)", 3),
         ("os.execve('/bin/sh', ['sh', '-c', 'exit 3'], {})", 3),
     ],
 )
@@ -100,56 +101,59 @@ def test_an_abrupt_ending_keeps_the_latest_records(
             os._exit(0)
 
         torch.is_available()
-        library = {extension}
-        time.sleep(0.5)
         launch()
+        library = {extension}
         {ending}
     """)
     done, (trace,) = run_shell("$PYTHON main.py; echo $?")
     assert (done.stdout, counts(trace), trace.info.finished) == (f"{status}\n", {"left": 1}, True)
 
 
-def test_an_exec_of_a_missing_program_leaves_recording_on(run_shell, with_torch):
-    with_torch("""
-        torch.is_available()
-        try:
-            os.execlp("no-such-program", "name")
-        except FileNotFoundError:
-            launch()
-    """)
-    done, (trace,) = run_shell("$PYTHON main.py")
-    assert (counts(trace), done.stderr.count("\n")) == ({"left": 1}, 1)
-
-
-def test_an_exec_that_fails_late_leaves_the_program_as_it_would_be(run_shell, with_torch, tmp_path):
-    write(tmp_path / "text", "no program").chmod(0o755)
-    with_torch("""
-        torch.is_available()
-        launch()
-        try:
-            os.execv("text", ["text"])
-        except OSError as error:
-            print(error.strerror)
-    """)
-    done, (trace,) = run_shell("$PYTHON main.py")
-    assert (done.stdout, counts(trace)) == ("Exec format error\n", {"left": 1})
-    assert done.stderr.count("not recorded after an exec that failed") == 1
-
-
-def test_a_handler_that_may_have_interrupted_python_ends_as_a_crash_does(
-    run_shell, with_torch, extension
+@pytest.mark.parametrize(
+    ("attempt", "error"),
+    [
+        ("os.execlp('no-such-program', 'name')", "No such file or directory\n"),
+        ("os.execv('text', ['text'])", "Exec format error\n"),
+        ("library.fail_to_replace_program()", ""),
+        ("ThreadPoolExecutor().submit(library.fail_to_replace_program).result()", ""),
+    ],
+)
+def test_an_exec_that_fails_leaves_the_program_and_its_recording_as_they_would_be(
+    run_shell, with_torch, extension, tmp_path, attempt, error
 ):
+    write(tmp_path / "text", "no program").chmod(0o755)
     with_torch(f"""
-        import glob
-        library = {extension}
+        from concurrent.futures import ThreadPoolExecutor
         torch.is_available()
+        library = {extension}
+        for _ in range(2):
+            launch()
+            try:
+                {attempt}
+            except OSError as error:
+                print(error.strerror, flush=True)
         launch()
-        while not glob.glob("job/*/kernels/part-*"):
-            time.sleep(0.01)
-        library.end_in_handler()
+        os.kill(os.getpid(), 15)
     """)
     done, (trace,) = run_shell("$PYTHON main.py; echo $?")
-    assert (done.stdout, counts(trace), trace.info.finished) == ("3\n", {"left": 1}, False)
+    assert (done.stdout, counts(trace)) == (f"{error * 2}143\n", {"left": 3})
+    assert (trace.info.finished, trace.health.ok, done.stderr.count("cuda-monitor:")) == (
+        True,
+        True,
+        1,
+    )
+
+
+def test_a_scope_that_is_open_at_an_exec_keeps_its_work(run_shell, with_torch):
+    with_torch("""
+        import cuda_monitor as cm
+        torch.is_available()
+        with cm.scope("last"):
+            launch()
+            os.execlp("true", "true")
+    """)
+    _, (trace,) = run_shell("$PYTHON main.py")
+    assert counts(trace.select(scope="last")) == {"left": 1}
 
 
 def test_saving_does_not_wait_for_a_library_that_is_being_loaded(run_shell, with_torch, tmp_path):

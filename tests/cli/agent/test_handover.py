@@ -43,8 +43,8 @@ def test_the_library_records_until_the_agent_can_start(
     assert done.stderr.count("\n") == 1
 
 
-def test_the_library_keeps_a_process_whose_threads_go_on_launching(
-    run_shell, with_torch, extension
+def test_the_agent_takes_over_while_other_threads_go_on_launching(
+    run_shell, with_torch, extension, tmp_path
 ):
     with_torch(f"""
         {BESIDE_A_THREAD}
@@ -53,9 +53,82 @@ def test_the_library_keeps_a_process_whose_threads_go_on_launching(
         launch()
         {extension}.join()
     """)
-    done, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
-    assert (counts(trace), trace.health.ok) == ({"right": 1, "busy": 3000, "left": 1}, True)
-    assert done.stderr.count("gets no Python lines") == 1
+    done, (_, late) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    both = cm.load(tmp_path / "job")
+    assert (counts(both), both.health.ok) == ({"right": 1, "busy": 3000, "left": 1}, True)
+    assert sorted(both.api_calls.correlation_id) == sorted(both.kernels.correlation_id)
+    assert (counts(late)["left"], late.api_calls.origin_id.any()) == (1, True)
+    assert done.stderr.count("\n") == 1
+
+
+def test_work_that_never_ends_does_not_keep_the_agent_from_its_records(
+    run_shell, with_torch, extension, tmp_path
+):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work_and_hang(); launch()")
+    run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    both = cm.load(tmp_path / "job")
+    assert (counts(both), both.health.incomplete) == ({"right": 1, "left": 1}, 1)
+    assert len(both.summary(by="line")) == 2
+
+
+@pytest.mark.parametrize(
+    "first", ["torch.is_available()", "torch.count_devices()", "import numba.cuda"]
+)
+@pytest.mark.parametrize("outrunner", ["Python", "native"])
+@pytest.mark.parametrize("step", ["Session.join", "Backend.attach"])
+def test_no_thread_outruns_a_start(
+    run_shell, with_torch, extension, tmp_path, first, outrunner, step
+):
+    """The start is held up at one step, until the other thread has launched or had time to."""
+    write(tmp_path / "numba/cuda.py", "")
+    with_torch(f"""
+        from cuda_monitor.recording.session.session import Backend, Session
+        library, original = {extension}, {step}
+
+        def held_up(*arguments):
+            os.mkdir("go")
+            time.sleep(0.3)
+            return original(*arguments)
+
+        def work():
+            while not os.path.exists("go"):
+                time.sleep(0.001)
+            library.work()
+
+        {step} = held_up
+        if {outrunner == "Python"}:
+            threading.Thread(target=work).start()
+        else:
+            library.leave_a_thread_waiting()
+        {first}
+        launch()
+        time.sleep(0.5)
+    """)
+    run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    trace = cm.load(tmp_path / "job")
+    assert (counts(trace), trace.health.notes) == ({"left": 1, "right": 1}, ())
+
+
+def test_a_monitor_of_the_program_waits_for_the_agent(run_shell, with_torch):
+    with_torch("""
+        import cuda_monitor as cm
+
+        def monitor():
+            while not os.path.exists("go"):
+                time.sleep(0.001)
+            with cm.Monitor() as own:
+                launch()
+            print(len(own.trace.kernels))
+
+        (thread := threading.Thread(target=monitor)).start()
+        open("torch/late.py", "w").write(
+            "import os, sys, torch; torch.count_devices(); os.mkdir('go')\\n"
+            "sys.modules['__main__'].thread.join()"
+        )
+        import torch.late
+    """)
+    done, (trace,) = run_shell("$PYTHON main.py")
+    assert (done.stdout, counts(trace)) == ("1\n", {"left": 1})
 
 
 def test_the_two_traces_of_a_process_are_read_as_one(run_shell, with_torch, extension, tmp_path):
@@ -91,10 +164,20 @@ def test_an_agent_that_took_over_saves_at_a_signal(run_shell, with_torch, extens
     assert done.stdout == "143\n"
 
 
-def test_the_library_stands_in_for_no_call_of_a_framework(run_shell, with_torch):
-    with_torch(f"{BESIDE_A_THREAD}; torch.count_devices(); launch()")
+@pytest.mark.parametrize(
+    ("first", "records"),
+    [
+        ("torch.is_available()", "v2"),
+        ("torch.count_devices()", "classic"),
+        (f"{BESIDE_A_THREAD}; torch.is_available()", "classic"),
+    ],
+)
+def test_the_library_stands_in_only_where_a_start_could_be_outrun(
+    run_shell, with_torch, first, records
+):
+    with_torch(f"{first}; launch()")
     _, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
-    assert (counts(trace), trace.info.records) == ({"left": 1}, "v2")
+    assert (counts(trace), trace.info.records) == ({"left": 1}, records)
 
 
 def test_a_process_whose_only_work_came_before_the_start_says_so(run_shell, with_torch, extension):

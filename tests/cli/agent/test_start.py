@@ -33,7 +33,8 @@ def test_a_python_is_recorded_once_and_by_its_agent_if_that_is_safe(run_shell, t
     """
     done, traces = run_shell(source)
     assert [counts(trace) for trace in traces] == [{"left": 1}] * 5
-    assert [trace.info.records == "v2" for trace in traces] == [True, False, True, False, False]
+    assert [trace.api_calls.origin_id.all() for trace in traces] == [True, False, True, True, False]
+    assert [trace.info.records for trace in traces] == ["v2", *["classic"] * 4]
     assert done.stderr.count("\n") == 1
 
 
@@ -171,17 +172,17 @@ def test_a_threaded_process_without_devices_gets_no_agent(run_shell, with_torch,
     assert done.stdout == "False\n"
 
 
-def test_a_thread_that_outran_the_start_is_told_of(run_shell, with_torch):
+def test_a_thread_that_outran_a_start_without_a_stand_in_is_told_of(run_shell, with_torch):
     with_torch("""
         def make_context(event, arguments):
             if event == "import" and arguments[0] == "pyarrow":
                 os.environ.pop("STANDIN_NO_CONTEXT", None)
 
         sys.addaudithook(make_context)
-        torch.is_available()
+        torch.count_devices()
         launch()
     """)
-    _, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    _, (trace,) = run_shell("$PYTHON main.py", "--preset=graph", STANDIN_NO_CONTEXT="1")
     assert trace.health.notes == (EARLY_CONTEXT,)
 
 

@@ -73,7 +73,8 @@ def start_within_driver(thread: int) -> None:
         after_import(module_name, injection.start_early)
         return
     is_triggered = libraries.is_one_calling(frame)
-    if is_triggered and thread == main_thread().ident:
+    # A start puts questions to torch, which may wait for this very call.
+    if is_triggered and "torch" in sys.modules and thread == main_thread().ident:
         return  # `start_after_driver` will be called before that thread's next line.
     try:
         if _Process.settings:
@@ -97,18 +98,25 @@ def start_after_driver(thread: int) -> None:
 
 
 def start_before_driver(thread: int) -> None:
-    """The injected library calls this before a framework's `cuInit`, if there are other threads.
+    """The injected library calls this before a framework's `cuInit`.
 
-    One of them could otherwise use the GPU unseen, while the agent is starting after that call.
+    It would have to stand in for a start after that call, which rules out v2 records.
     """
-    is_importing = libraries.being_imported(sys._current_frames().get(thread))
-    if _Process.settings and not (is_importing or _has_green_threads()):
-        _start_aside(_start_before_driver)
+    frames = sys._current_frames()
+    if _Process.settings and not (
+        libraries.being_imported(frames.get(thread)) or _has_green_threads()
+    ):
+        is_threaded = len(frames) > 2  # One is the library's, which runs this.
+        _start_aside(lambda: _start_before_driver(is_threaded=is_threaded))
 
 
-def _start_before_driver() -> None:
+def _start_before_driver(*, is_threaded: bool) -> None:
     if driver.may_have_devices():
-        _start(is_early=True, may_be_outrun=True)
+        _start(is_early=True, may_be_outrun=is_threaded, is_threaded=is_threaded)
+
+
+def _start_at_trigger() -> None:
+    _start(is_threaded=not _Process.started and len(sys._current_frames()) > 1)
 
 
 def _start_within_driver(*, is_early: bool) -> None:
@@ -139,7 +147,7 @@ def _start_aside(start: Callable[[], object]) -> None:
     # A child that was forked in the middle of our imports would inherit their locks.
     os.register_at_fork(before=lambda: has_ended.wait(_START_PATIENCE))
     Thread(target=run, name="cuda-monitor-start", daemon=True).start()
-    if not has_ended.wait(_START_PATIENCE):
+    if not has_ended.wait(_START_PATIENCE) and not injection.has_stood_in():
         _say("goes on before recording has begun, so its first work may be lost: add --eager")
 
 
@@ -171,8 +179,15 @@ def _has_green_threads() -> bool:
     return not isinstance(get_ident, type(len)) and not _Process.has_agent
 
 
-def _start(*, is_early: bool = False, may_be_outrun: bool = False) -> None:
-    if not _Process.cut_off and _can_record() and injection.claim(injection.BY_AGENT):
+def _start(
+    *, is_early: bool = False, may_be_outrun: bool = False, is_threaded: bool = False
+) -> None:
+    """`is_threaded` says that another of Python's threads could begin to use CUDA meanwhile."""
+    if _Process.cut_off or not _can_record():
+        return
+    if is_threaded and sys.modules[_RECORDER].is_cupti_unused():
+        injection.stand_in()
+    if injection.claim(injection.BY_AGENT):
         _Process.started = _Process.has_agent = True
         # Later callers call `start` too, which makes them wait until recording has begun.
         sys.modules[_RECORDER].start(
@@ -181,7 +196,7 @@ def _start(*, is_early: bool = False, may_be_outrun: bool = False) -> None:
 
 
 def _start_eagerly() -> None:
-    _start()
+    _start_at_trigger()
     if not _Process.eager:
         _Process.eager = True
         # Fork handlers run in the order of their registration. This one must come after those that
@@ -220,7 +235,7 @@ def _route_nvtx() -> None:
 
 def _watch_library(module: ModuleType) -> None:
     try:
-        libraries.WATCHERS[module.__name__](module, _start)
+        libraries.WATCHERS[module.__name__](module, _start_at_trigger)
     except (AttributeError, KeyError):  # No watcher, or a release that it does not fit.
         _start_eagerly()
 

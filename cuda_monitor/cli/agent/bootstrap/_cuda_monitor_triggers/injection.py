@@ -17,8 +17,6 @@ PATH = _NAMED if _NAMED.endswith(PLACE) else None
 """None if another tool has the variable."""
 UNCLAIMED, BY_TRIGGER, BY_AGENT = range(3)
 """With `BY_TRIGGER`, a library has been imported whose trigger will start the agent."""
-UNUSED, HANDED_OVER, KEPT = range(3)
-"""What the library has done with CUPTI."""
 _functions: dict[str, Callable[..., int]] = {}
 
 
@@ -27,9 +25,19 @@ def claim(state: int) -> bool:
     return bool(_call("cuda_monitor_claim", state, otherwise=True))
 
 
-def take_over() -> int:
-    """Ask for CUPTI, in case the library has stood in. Python's other threads wait meanwhile."""
-    return _call("cuda_monitor_take_over", otherwise=UNUSED)
+def stand_in() -> None:
+    """Have the library record until the agent has started, if it is not too late for that."""
+    _call("cuda_monitor_stand_in")
+
+
+def has_stood_in() -> bool:
+    """Whether the library records, or has done so, in the agent's place."""
+    return bool(_call("cuda_monitor_has_stood_in"))
+
+
+def release_signals() -> None:
+    """Have the library take its signal handlers away, if it has set any."""
+    _call("cuda_monitor_release_signals")
 
 
 def guard_exit(hook: int) -> None:
@@ -37,7 +45,7 @@ def guard_exit(hook: int) -> None:
     if PATH:
         import ctypes
 
-        _call("cuda_monitor_guard_exit", ctypes.c_void_p(hook), otherwise=0)
+        _call("cuda_monitor_guard_exit", ctypes.c_void_p(hook))
 
 
 def start_early(*, is_before_driver: bool = False) -> None:
@@ -47,7 +55,7 @@ def start_early(*, is_before_driver: bool = False) -> None:
     ctypes.CDLL(PATH).cuda_monitor_start_early(is_before_driver)
 
 
-def _call(name: str, *arguments: object, otherwise: int) -> int:
+def _call(name: str, *arguments: object, otherwise: int = 0) -> int:
     """A function is looked up once, as that holds the GIL while it waits for the loader's lock."""
     if PATH and name not in _functions:
         try:

@@ -6,8 +6,6 @@ their import, or with the GIL held beside other threads, and then no agent can s
 
 from __future__ import annotations
 
-import sys
-
 from . import hooks, injection
 
 TYPE_CHECKING = False
@@ -45,19 +43,20 @@ UNANNOUNCED = (
 )
 
 
-def _start_if_threaded() -> None:
-    if len(sys._current_frames()) > 1:
-        injection.start_early(is_before_driver=True)
+def _start_before_driver() -> None:
+    injection.start_early(is_before_driver=True)
 
 
 def _watch_torch(torch: ModuleType, start: Action) -> None:
     # What is queued here runs when torch initialises CUDA, in this process or after a fork.
     torch.cuda._lazy_call(start)
     if injection.PATH and hasattr(torch._C, "_cuda_getDeviceCount"):
-        # The driver tells only of the first thread that asks. The others must wait too.
+        # No agent can start within torch's `cuInit`, so it starts before. If that was not possible,
+        # every thread that asks waits afterwards: the driver tells only of the first.
         asking = ["_cuda_getDeviceCount"]
         disarm_inner = hooks.after_call(torch._C, asking, injection.start_early)
-        torch.cuda._lazy_call(hooks.before_call(torch._C, asking, _start_if_threaded))
+        disarm = hooks.before_call(torch._C, [*asking, "_cuda_init"], _start_before_driver)
+        torch.cuda._lazy_call(disarm)
         torch.cuda._lazy_call(disarm_inner)
     if hasattr(torch._C, "_nvtx"):
         disarm = hooks.before_call(torch._C._nvtx, ["markA", "rangePushA", "rangeStartA"], start)

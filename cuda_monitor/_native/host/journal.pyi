@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from pathlib import Path
+
+from cuda_monitor._native.decode.decoder import Decoder
+from cuda_monitor._native.host.scopes import ScopeLog
+
+WRITE_LAST_RECORDS: int
+
+def begin(
+    source: Decoder,
+    scopes: ScopeLog,
+    table_roles: Sequence[int],
+    folder: bytes,
+    began: int,
+    interval: float,
+    description: tuple[bytes, bytes],
+) -> None: ...
+def commit(renames: Sequence[tuple[Path, Path]], description: tuple[bytes, bytes]) -> bool: ...
+def end() -> None: ...

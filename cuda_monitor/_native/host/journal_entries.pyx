@@ -1,0 +1,205 @@
+"""Copies of the rows and scopes that a recording has yet to save, for `journal.pyx`.
+
+Python changes a batch's rows as it saves them, so the journal cannot share those.
+"""
+
+from libc.stdint cimport uint8_t
+from libc.stdio cimport snprintf
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcpy, memset
+
+from cuda_monitor._native.buffers.memory cimport Block
+from cuda_monitor._native.decode.decoder cimport ACTIVITY, WantedKind
+from cuda_monitor._native.decode.plan cimport MAX_KINDS
+from cuda_monitor._native.host.clock cimport now
+from cuda_monitor._native.system cimport (
+    atomic_get,
+    atomic_set,
+    pthread_mutex_lock,
+    pthread_mutex_unlock,
+    steady,
+)
+
+
+cpdef enum TableRole:
+    LEFT_OUT
+    KEPT
+    SIGN_OF_USE  # Nothing is written for a batch until such a table has a row.
+
+
+# How much of the decoder's present batch has been copied.
+cdef struct Copied:
+    size_t rows[MAX_KINDS]
+    size_t texts
+    size_t dropped
+    size_t unknown
+
+
+cdef Decoder decoder
+cdef ScopeLog scope_log
+cdef uint8_t roles[MAX_KINDS]
+cdef size_t taken_at
+
+# The decoder's lock guards these, and the entries.
+cdef Entry* oldest
+cdef Entry* newest
+cdef Entry* for_scopes  # A batch takes its scopes a moment later than its other rows.
+cdef Copied copied
+
+
+cdef bint add_chunk(
+    Segment* segment, const char* name, const void* data, size_t size
+) noexcept nogil:
+    """False if there is no memory for it."""
+    cdef char line[64]
+    cdef size_t length = snprintf(line, sizeof(line), "%s %zu\n", name, size)
+    cdef char* grown = <char*>realloc(segment.data, segment.size + length + size)
+    if grown:
+        memcpy(grown + segment.size, line, length)
+        memcpy(grown + segment.size + length, data, size)
+        segment[0] = Segment(grown, segment.size + length + size)
+    return grown != NULL
+
+
+cdef bint add_number(Segment* segment, const char* name, int64_t number) noexcept nogil:
+    cdef char text[32]
+    return add_chunk(segment, name, text, snprintf(text, sizeof(text), "%lld", <long long>number))
+
+
+cdef void follow(Decoder source, ScopeLog scopes, table_roles, int64_t began) except *:
+    """Begin the first entry. Neither of the two may have been taken from since `began`."""
+    global decoder, scope_log, oldest, newest, for_scopes
+    oldest = newest = for_scopes = <Entry*>calloc(1, sizeof(Entry))
+    if oldest == NULL:
+        raise MemoryError
+    for table, role in enumerate(table_roles):
+        roles[table] = role
+    memset(&copied, 0, sizeof(copied))
+    decoder, scope_log, oldest.began = source, scopes, began
+    decoder.before_take = before_take
+    scope_log.observe(note_scopes)
+
+
+cdef void unfollow() noexcept:
+    decoder.before_take, scope_log.observer = NULL, NULL
+
+
+cdef void copy_new_rows() noexcept nogil:
+    pthread_mutex_lock(&decoder.lock)
+    copy_with_lock()
+    pthread_mutex_unlock(&decoder.lock)
+
+
+cdef void copy_with_lock() noexcept nogil:
+    cdef char name[32]
+    cdef size_t table
+    if newest.has_failed:
+        return
+    copy_block("texts", &decoder.strings.text, &copied.texts)
+    for table in range(decoder.table_count):
+        snprintf(name, sizeof(name), "rows:%zu", table)
+        if roles[table] and copy_block(name, &decoder.tables[table].block, &copied.rows[table]):
+            newest.shows_use |= roles[table] == SIGN_OF_USE
+            note_absent_columns(table)
+    copy_count("dropped", decoder.dropped, &copied.dropped)
+    copy_count("unknown", decoder.unknown, &copied.unknown)
+
+
+cdef bint copy_block(const char* name, const Block* block, size_t* done) noexcept nogil:
+    """True if it had grown."""
+    cdef size_t size = block.used - done[0]
+    if size:
+        newest.has_failed |= not add_chunk(&newest.unwritten, name, block.data + done[0], size)
+        done[0] = block.used
+    return size != 0
+
+
+cdef void copy_count(const char* name, size_t count, size_t* done) noexcept nogil:
+    if count != done[0]:
+        newest.has_failed |= not add_number(&newest.unwritten, name, count - done[0])
+        done[0] = count
+
+
+cdef void note_absent_columns(size_t table) noexcept nogil:
+    cdef const WantedKind* wanted
+    cdef char name[32]
+    cdef size_t kind, i
+    snprintf(name, sizeof(name), "absent:%zu", table)
+    for kind in range(MAX_KINDS):
+        wanted = &decoder.wanted[<int>ACTIVITY][kind]
+        for i in range(wanted.column_count if wanted.table == &decoder.tables[table] else 0):
+            if wanted.columns[i].absent:
+                add_number(&newest.unwritten, name, wanted.columns[i].offset)
+
+
+cdef void before_take() noexcept nogil:
+    """The decoder calls this with its lock, and then gives up its rows."""
+    global newest
+    copy_with_lock()
+    memset(&copied, 0, sizeof(copied))
+    newest.next = <Entry*>calloc(1, sizeof(Entry))
+    if newest.next == NULL:
+        newest.has_failed = True
+        return
+    newest.ended = newest.next.began = now()
+    newest = newest.next
+    atomic_set(&taken_at, steady())
+
+
+cdef void note_scopes(const char* name, const void* data, size_t size) noexcept nogil:
+    """The scope log calls this with each thing that it adds, and with no name when it is taken."""
+    global for_scopes
+    pthread_mutex_lock(&decoder.lock)
+    if name == NULL:
+        for_scopes = newest
+    elif not for_scopes.has_failed:
+        for_scopes.has_failed = not add_chunk(&for_scopes.unwritten, name, data, size)
+    pthread_mutex_unlock(&decoder.lock)
+
+
+cdef int64_t last_taken_at() noexcept nogil:
+    """When the latest batch was taken, by the steady clock."""
+    return atomic_get(&taken_at)
+
+
+# Only one thread at a time may call the rest.
+
+cdef Entry* entry_after(const Entry* entry) noexcept nogil:
+    """The next entry or, for null, the oldest."""
+    pthread_mutex_lock(&decoder.lock)
+    cdef Entry* found = entry.next if entry else oldest
+    pthread_mutex_unlock(&decoder.lock)
+    return found
+
+
+cdef bint take_unwritten(Entry* entry, Segment* segment) noexcept nogil:
+    """Give the caller the chunks that are to be written, with their span of time, if any are."""
+    pthread_mutex_lock(&decoder.lock)
+    cdef bint is_due = entry.shows_use and entry.unwritten.size and not entry.has_failed
+    if is_due:
+        is_due = add_number(&entry.unwritten, "began", entry.began)
+        is_due &= add_number(&entry.unwritten, "time", entry.ended or now())
+    if is_due:
+        segment[0], entry.unwritten = entry.unwritten, Segment(NULL, 0)
+    pthread_mutex_unlock(&decoder.lock)
+    return is_due
+
+
+cdef void give_up(Entry* entry) noexcept nogil:
+    """Copy no more for it. Its later chunks would be of no use without those that were lost."""
+    pthread_mutex_lock(&decoder.lock)
+    entry.has_failed = True
+    pthread_mutex_unlock(&decoder.lock)
+
+
+cdef Entry* remove_taken_entry() noexcept nogil:
+    """The oldest entry if its batch has been taken, for the caller to free. Its chunks are gone."""
+    global oldest
+    pthread_mutex_lock(&decoder.lock)
+    cdef Entry* entry = oldest if oldest.ended and oldest != for_scopes else NULL
+    if entry:
+        oldest = entry.next
+    pthread_mutex_unlock(&decoder.lock)
+    if entry:
+        free(entry.unwritten.data)
+    return entry

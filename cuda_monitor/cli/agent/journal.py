@@ -1,0 +1,83 @@
+"""`Journal`: keeps the rows that an agent is late in saving, in case its process is killed.
+
+`_native/host/journal.pyx` does that without the GIL. Here it is told what the rows are.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from cuda_monitor._native.host import journal
+from cuda_monitor._native.host.journal_entries import TableRole
+from cuda_monitor.cli.agent import _termination
+from cuda_monitor.cli.agent.saver import SIGNS_OF_USE, trace_name
+from cuda_monitor.cli.agent.settings import Settings
+from cuda_monitor.formats.files import TEMPORARY
+from cuda_monitor.formats.saved.manifest import Manifest
+from cuda_monitor.formats.saved.streaming import Renames
+from cuda_monitor.recording.origins import torch_layout
+from cuda_monitor.recording.recording import Recording
+from cuda_monitor.tables import Health, Info
+
+_NEEDING_THE_PROCESS = ("tensors", "collectives", "stack_frames")
+"""The rows of these tables mean nothing without what else the process knows."""
+
+
+def folder_of(settings: Settings) -> Path:
+    """Where a job's journals go. It is in the job folder, which other hosts may share."""
+    assert settings.folder is not None
+    return Path(settings.folder, f"{TEMPORARY}{settings.run_id}")
+
+
+class Journal:
+    """It is kept from its creation until `end`."""
+
+    def __init__(self, settings: Settings, recording: Recording) -> None:
+        self._folder = folder_of(settings)
+        decoder = recording.member.decoder
+        self._tables = {
+            table: [sorted(choice.kinds), sorted(choice.columns)]
+            for table, choice in decoder.selection.tables.items()
+        }
+        roles = [_role(table) for table in decoder.published_tables]
+        info = recording.info()
+        assert info.start is not None
+        journal.begin(
+            decoder.native,
+            recording.scope_log,
+            roles,
+            os.fsencode(self._folder),
+            info.start,
+            recording.interval,
+            self._description(info, is_in_range=False),
+        )
+        _termination.fall_back_on(journal.WRITE_LAST_RECORDS)
+
+    def commit(self, renames: Renames, info: Info, *, is_in_range: bool) -> None:
+        """Put the files of a batch in place. `is_in_range` is for `--profiler-range`."""
+        if journal.commit(renames, self._description(info, is_in_range=is_in_range)):
+            for saved in self._folder.glob(f".*-{os.getpid()}-*"):
+                shutil.rmtree(saved, ignore_errors=True)
+
+    def end(self) -> None:
+        """Write no more."""
+        journal.end()
+
+    def _description(self, info: Info, *, is_in_range: bool) -> tuple[bytes, bytes]:
+        chunks = {
+            "manifest": Manifest(info, Health(), {}).encode(),
+            "tables": json.dumps(self._tables).encode(),
+            "type_names": json.dumps(torch_layout.type_names).encode(),
+            "is_in_range": json.dumps(is_in_range).encode(),
+        }
+        header = b"".join(b"%s %d\n%s" % (n.encode(), len(c), c) for n, c in chunks.items())
+        return os.fsencode(trace_name(info)), header
+
+
+def _role(table: str) -> TableRole:
+    if table in _NEEDING_THE_PROCESS:
+        return TableRole.LEFT_OUT
+    return TableRole.SIGN_OF_USE if table in SIGNS_OF_USE else TableRole.KEPT
