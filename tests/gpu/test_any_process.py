@@ -214,7 +214,10 @@ def test_an_agent_keeps_its_records_though_python_never_runs_again(run, lone_ext
         source = f"{lone_extension}{first}\ncall(*{steps.split()})"
         _, (trace,) = run("--", sys.executable, "-c", source, status=status, joined=True)
         assert_work(trace, times, is_finished=False)
-        assert trace.summary(by="line")["count"].tolist() == [101] * times
+        line = lone_extension.count("\n")
+        assert trace.summary(by="line")[["name", "count"]].tolist() == [
+            (f"<string>:{line}", 101 * times)
+        ]
 
     check_all(
         lambda: ended_by("work _exit_in_handler", 3),

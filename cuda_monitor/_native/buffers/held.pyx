@@ -1,10 +1,11 @@
 """Reads the records in buffers that CUPTI still holds.
 
-It keeps a buffer until all the work in it has finished, which on a busy GPU can take any time. But
-each flush writes the times of finished work into it, and clears a bit in those records' kinds.
+It keeps a buffer until all the work in it has finished, which on a busy GPU can take any time, and
+all later buffers with it. But each flush writes the times of finished work into them, and clears a
+bit in those records' kinds.
 """
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
@@ -65,23 +66,20 @@ cdef void take_finished(QueueState* queue) noexcept nogil:
     Call after a flush, with no lock held.
     """
     cdef int64_t now = steady()
-    cdef uint64_t next_serial = 0
     cdef uint32_t* layout = NULL
     cdef size_t words = 0, looked = 0
-    cdef PoolBuffer* buffer
+    cdef PoolBuffer* buffer = NULL
     # This lock keeps a buffer that comes back meanwhile from being decoded, and so from reuse.
     pthread_mutex_lock(&queue.decoding)
     while now - queue.last_looked_at >= BETWEEN_LOOKS_NS:
         pthread_mutex_lock(&queue.lock)
-        buffer = queue.lent.first
-        while buffer and buffer.serial < next_serial:
-            buffer = buffer.next
-        if buffer and layout == NULL:
-            layout = copy_layout(queue, &words)
+        if buffer == NULL:
+            buffer, layout = queue.lent.first, copy_layout(queue, &words)
+        else:  # One that has come back is on another list, and then the next look goes on.
+            buffer = buffer.next if buffer.returned_at < buffer.lent_at else NULL
         pthread_mutex_unlock(&queue.lock)
         if buffer and layout and now - buffer.lent_at > LONG_HELD_NS and looked < MOST_BYTES_A_LOOK:
             looked += take_from(buffer, queue.windows, layout, words)
-            next_serial = buffer.serial + 1
         else:
             queue.last_looked_at = now
     pthread_mutex_unlock(&queue.decoding)
@@ -92,7 +90,8 @@ cdef size_t take_from(
     PoolBuffer* buffer, const Window* window, const uint32_t* layout, size_t words
 ) noexcept nogil:
     """Returns how many bytes it has looked through."""
-    cdef RecordCursor record = RecordCursor(0, 0, 0, 0)
+    cdef RecordCursor first = RecordCursor(buffer.taken_bytes, 0, buffer.taken_count, 0)
+    cdef RecordCursor record = first
     cdef bint is_any_due = False
     while next_record(&record, buffer, layout, words):
         if record.kind != record.kind & KIND_BITS:
@@ -106,7 +105,11 @@ cdef size_t take_from(
         if not window.copied_at:
             window_decode(window, buffer, layout, words, DUE, DUE)
         window = window.next
-    for number in range(record.count if is_any_due else 0):
-        if buffer.progress[number] == DUE:
-            buffer.progress[number] = TAKEN
-    return record.at
+    cdef size_t looked = record.at - first.at, end = record.at
+    record = first
+    while is_any_due and next_record(&record, buffer, layout, words) and record.at < end:
+        if buffer.progress[record.count - 1] == DUE:
+            buffer.progress[record.count - 1] = TAKEN
+        if buffer.progress[record.count - 1] == TAKEN and record.at == buffer.taken_bytes:
+            buffer.taken_bytes, buffer.taken_count = record.at + record.stride, record.count
+    return looked

@@ -18,6 +18,8 @@ cdef struct PoolBuffer:
     int64_t lent_at
     int64_t returned_at
     uint8_t* progress  # A `RecordProgress` for each record in turn, or null if all are unseen.
+    size_t taken_bytes  # All the records before this offset are taken.
+    size_t taken_count
     bint is_call_log
     uint32_t* layout
     size_t layout_words

@@ -116,7 +116,7 @@ cdef void pool_release(Pool* pool, PoolBuffer* buffer) noexcept nogil:
     free(buffer.layout)
     free(buffer.progress)
     buffer.layout, buffer.progress = NULL, NULL
-    buffer.layout_words = 0
+    buffer.layout_words = buffer.taken_bytes = buffer.taken_count = 0
     buffer.returned_at = 0 if buffer.is_call_log else steady()
     if buffer.size + SLACK != pool.buffer_size:
         retire(pool, buffer)

@@ -6,11 +6,12 @@ while, as the call itself could have. That is only for a process whose results n
 
 from libc cimport errno
 from libc.signal cimport SIGURG
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memset, strstr
 from posix.signal cimport SA_RESTART, SA_SIGINFO, sigaction, sigaction_t, siginfo_t
 from posix.unistd cimport sleep, usleep
 
+from cuda_monitor._native.host.import_table cimport PF_X, PT_LOAD, dl_iterate_phdr, dl_phdr_info
 from cuda_monitor._native.system cimport atomic_get, atomic_set, pthread_t, start_thread, steady
 
 cdef extern from "Python.h" nogil:
@@ -48,20 +49,6 @@ cdef extern from "Python.h" nogil:
     int64_t system_call_result "cm_result" (void* context)
     bint is_running "cm_is_running" (PyThreadState*)
     int send_signal "cm_signal" (PyThreadState*, int)
-
-cdef extern from "<link.h>" nogil:
-    enum: PT_LOAD, PF_X
-    ctypedef struct Elf64_Phdr:
-        uint32_t p_type
-        uint32_t p_flags
-        uint64_t p_vaddr
-        uint64_t p_memsz
-    struct dl_phdr_info:
-        uintptr_t dlpi_addr
-        const char* dlpi_name
-        const Elf64_Phdr* dlpi_phdr
-        uint16_t dlpi_phnum
-    int dl_iterate_phdr(int (*visit)(dl_phdr_info*, size_t, void*) noexcept nogil, void*)
 
 
 cdef enum Safety:

@@ -4,7 +4,6 @@ A library makes such calls through a table of addresses, which the dynamic linke
 that table changes here: no code is patched, and no other library is affected.
 """
 
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport strcmp, strrchr
 from posix.dlfcn cimport dlsym
 from posix.mman cimport PROT_READ, PROT_WRITE, mprotect
@@ -13,28 +12,6 @@ from cuda_monitor._native.system cimport atomic_set
 
 cdef extern from "<unistd.h>" nogil:
     int getpagesize()
-
-cdef extern from "<link.h>" nogil:
-    enum: PT_LOAD, PT_DYNAMIC, PT_GNU_RELRO, DT_NULL, DT_JMPREL, DT_PLTRELSZ, DT_SYMTAB, DT_STRTAB
-    ctypedef struct Elf64_Phdr:
-        uint32_t p_type
-        uint64_t p_vaddr
-        uint64_t p_memsz
-    ctypedef struct Elf64_Dyn:
-        int64_t d_tag
-        uint64_t value "d_un.d_val"
-    ctypedef struct Elf64_Rela:
-        uint64_t r_offset
-        uint64_t r_info
-    ctypedef struct Elf64_Sym:
-        uint32_t st_name
-    struct dl_phdr_info:
-        uintptr_t dlpi_addr
-        const char* dlpi_name
-        const Elf64_Phdr* dlpi_phdr
-        uint16_t dlpi_phnum
-    uint64_t ELF64_R_SYM(uint64_t)
-    int dl_iterate_phdr(int (*visit)(dl_phdr_info*, size_t, void*) noexcept nogil, void*)
 
 
 cdef size_t redirect_imports(
