@@ -11,10 +11,11 @@ from cuda_monitor.analysis.pieces import Pieces
 from cuda_monitor.cli import attempts
 from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.formats.files import as_source
-from cuda_monitor.formats.loading import are_one_process, load_joined
+from cuda_monitor.formats.loading import are_one_process, load_joined, loaded_bytes
 from cuda_monitor.tables import Tables
 
 PATH_HELP = "a saved trace, a job folder, or another profiler's file"
+_MOST_JOINED_BYTES = 1 << 30
 
 
 def find(path: str) -> list[Path]:
@@ -42,7 +43,7 @@ def open_one_of(found: list[Path], path: str, rank: int | None) -> Tables | Piec
         if rank is not None:
             return _open_rank(found, path, rank)
         if are_one_process(found):
-            return load_joined(found)
+            return _open_process(found)
         if len(found) > 1:
             raise UsageError(
                 f"{path} holds {len(found)} traces. Name one, such as {found[0]}, or pass --rank."
@@ -50,10 +51,24 @@ def open_one_of(found: list[Path], path: str, rank: int | None) -> Tables | Piec
         return formats.open_large(found[0]) or formats.load(found[0])
 
 
+def _open_process(traces: list[Path]) -> Tables | Pieces:
+    """Traces that `are_one_process`. Joining them needs all their rows in memory."""
+    sizes = {trace: loaded_bytes(trace) for trace in traces}
+    if sum(sizes.values()) <= _MOST_JOINED_BYTES:
+        return load_joined(traces)
+    largest = max(traces, key=sizes.__getitem__)
+    for trace in traces:
+        if trace != largest:
+            say(f"{trace} is left out, as {largest} is too large to join it. Name it to read it.")
+    return formats.open_large(largest) or formats.load(largest)
+
+
 def _open_rank(found: list[Path], path: str, rank: int) -> Tables | Pieces:
     """All the cycles of one rank, from whichever files hold them."""
     possible = [trace for trace in found if len(found) == 1 or _may_hold(trace, rank)]
     with suppress(TraceFormatError):
+        if are_one_process(possible):
+            return _open_process(possible)
         large = formats.open_large(possible[0]) if len(possible) == 1 else None
         if large and large.outline.info.rank == rank:
             return large

@@ -23,6 +23,7 @@ from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.display.report import Report
 from cuda_monitor.display.report.job import MOST_TOLD, of_job
 from cuda_monitor.formats.files import as_source
+from cuda_monitor.formats.loading import are_one_process
 from cuda_monitor.tables import Tables
 
 __all__ = ["load_or_compare", "report_on"]
@@ -33,7 +34,7 @@ def load_or_compare(
 ) -> Tables | Pieces | Report:
     """The trace at `path` if it is of one process or `rank` picks one, or else the job's report."""
     traces = inputs.find(path)
-    if rank is not None:
+    if rank is not None or are_one_process(traces):
         return inputs.open_one_of(traces, path, rank)
     files = trace_files(traces)
     if len(files) == 1:

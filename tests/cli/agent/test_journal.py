@@ -1,5 +1,6 @@
 """An agent's records outlast its process, even if Python never gets to save them."""
 
+import re
 import sys
 
 import pytest
@@ -51,7 +52,7 @@ def test_a_process_that_is_killed_in_a_call_that_keeps_the_gil_keeps_its_records
     scopes = {name: counts(trace.select(scope=name)) for name in ("outer", "closed", "open")}
     assert scopes == {"outer": counts(trace), "closed": {"left": 1}, "open": {"right": 1}}
     assert main(["report", str(job), "--whole"]) == 0
-    assert "right" in capsys.readouterr().out
+    assert re.search(r"(?s)main.py:\d+.*right|right.*main.py:\d+", capsys.readouterr().out)
 
 
 def test_the_records_are_kept_if_run_is_killed_too(with_torch, extension, tmp_path):
