@@ -35,9 +35,10 @@ class BuildWithInjection(BuildExtensions):
             return
         compiling, linking = compiler_flags(self.options)
         extension.include_dirs = self.headers.include_dirs
-        extension.extra_compile_args = [*compiling, "-fvisibility=hidden"]
+        extension.extra_compile_args = [*compiling, "-fvisibility=hidden", "-fplt"]
         # Its thread and its handlers outlive any `dlclose`. And its own calls to `_exit` and `exec`
-        # must be bound before it has redirected those.
+        # must be bound before it has redirected those. With `-fplt` they are bound to the functions
+        # themselves, and never to a program's stub for them, which would lead back here.
         extension.extra_link_args = [*linking, "-Wl,-z,nodelete,-z,now", f"-Wl,-soname,{_SONAME}"]
         extension.libraries = ["dl"]
         super(BuildExtensions, self).build_extension(extension)

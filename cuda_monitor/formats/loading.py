@@ -65,16 +65,15 @@ def load(
 
 def are_one_process(traces: list[Path]) -> bool:
     """Whether these are several traces that `run` saved of one process, one after another."""
-    if len(traces) < 2:
-        return False
-    if any(each.parent != traces[0].parent or identify(each) == "imported" for each in traces):
+    if len(traces) < 2 or not traces[0].is_dir():
         return False
     # Names are looked at first, as a job can have thousands of manifests.
     try:
         numbered = re.compile(rf".*-{read_info(traces[0]).pid}(-\d+)?")
     except TraceFormatError:
         return False
-    if not all(numbered.fullmatch(each.name) for each in traces):
+    folder = traces[0].parent
+    if not all(numbered.fullmatch(t.name) and t.parent == folder and t.is_dir() for t in traces):
         return False
     infos = sorted(map(read_info, traces), key=lambda info: (info.start or 0, info.end or 0))
     return all(

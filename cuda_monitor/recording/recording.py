@@ -8,8 +8,8 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -196,13 +196,14 @@ class Recording:
         if self.active and self._streamer is not None:
             self._streamer.deliver()
 
-    def deliver_launched(self, timeout: float, then: Callable[[], object]) -> None:
-        """Deliver the work launched so far, when it ends. `then` precedes any other batch."""
+    @contextmanager
+    def delivered(self, timeout: float) -> Iterator[None]:
+        """Deliver the work launched so far once it has ended, and no batch during the block."""
+        assert self._streamer is not None
         WindowEnding(self._session, self.member, Deadline(timeout)).catch_up()
-        if self.active and self._streamer is not None:
-            with self._streamer.turn:
-                self._streamer.deliver()
-                then()
+        with self._streamer.turn:
+            self.deliver()
+            yield
 
     def stalled_for(self) -> float:
         """For how many seconds the oldest unfinished work has made no progress."""

@@ -16,6 +16,7 @@ from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.capturing import processes
 from cuda_monitor.cli.spool import plan, segments
 from cuda_monitor.formats import find_traces
+from tests.cli.agent.conftest import LAUNCH
 from tests.cli.support import COMMAND, PROGRAM_SOURCE, counts, execute, write
 from tests.standin import CUPTI_12, V2, build
 
@@ -215,3 +216,34 @@ def test_an_armed_program_declines_a_cupti_that_cannot_stop(cli, program):
     with armed(program, "init", "loop", version=CUPTI_12) as pid:
         for _ in range(2):
             cli("capture", pid).assert_mistake("cannot be traced", "13.0 Update 1")
+
+
+def test_endings_are_heard_in_a_program_with_stubs_and_behind_a_wrapper(run_shell, tmp_path):
+    program = """
+        #include <signal.h>
+        #include <unistd.h>
+        int cuInit(int), standin_call(int, const char *, const char *, int);
+        int main(int count, char **words) {
+            signal(SIGALRM, _exit); /* Without PIE, this gives the function a stub here. */
+            cuInit(0), standin_call(LAUNCH, "left", "left", 0);
+            if (count > 1) execv("/bin/sh", (char *[]){"sh", "-c", "exit 4", NULL});
+            _exit(3);
+        }
+    """
+    wrapper = """
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        int execv(const char *path, char *const *words) {
+            return ((__typeof__(&execv))dlsym(RTLD_NEXT, "execv"))(path, words);
+        }
+    """
+    write(tmp_path / "plain.c", program), write(tmp_path / "wrapper.c", wrapper)
+    libraries = [build.folder() / build.DRIVER, build.folder() / build.CUPTI]
+    for options in (
+        ["-fno-pie", "-no-pie", f"-DLAUNCH={LAUNCH}", "plain.c", *libraries, "-o", "plain"],
+        ["-shared", "-fPIC", "-Wl,--hash-style=sysv", "wrapper.c", "-ldl", "-o", "wrapper.so"],
+    ):
+        subprocess.run(["cc", *options], check=True, cwd=tmp_path)
+    done, traces = run_shell("./plain; echo $?; LD_PRELOAD=./wrapper.so ./plain exec; echo $?")
+    assert done.stdout == "3\n4\n"
+    assert [(counts(each), each.info.finished) for each in traces] == [({"left": 1}, True)] * 2

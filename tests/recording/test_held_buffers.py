@@ -36,8 +36,6 @@ def launch_mixed_work(gpu, name, chance):
 @isolated()
 def test_finished_work_comes_once_and_only_to_the_monitors_that_were_recording(gpu):
     chance, first = random.Random(1), cm.Monitor().start()
-    gpu.launch()
-    assert counts(first.drain()) == {"tiny": 1}  # A v2 layout comes with the first buffer.
     before = launch_mixed_work(gpu, "before", chance)
     second = cm.Monitor().start()
     after = launch_mixed_work(gpu, "after", chance)
@@ -54,8 +52,6 @@ def test_finished_work_comes_once_and_only_to_the_monitors_that_were_recording(g
 @isolated()
 def test_a_stop_that_times_out_repeats_nothing(gpu):
     monitor = cm.Monitor().start()
-    gpu.launch()
-    monitor.drain()
     gpu.launch("done", count=5)
     gpu.hang()
     assert drained_until(monitor, Counter(done=5)) == {"done": 5}

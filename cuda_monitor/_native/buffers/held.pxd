@@ -13,7 +13,7 @@ cdef struct Copies:
     size_t unfinished
 
 
-cdef uint32_t* copy_layout(const QueueState* queue, size_t* words) noexcept nogil
+cdef uint32_t* copy_held_layout(const QueueState* queue, size_t* words) noexcept nogil
 cdef bint copy_records(
     const PoolBuffer* buffer, ByteRange span, const uint32_t* layout, size_t words, Copies* copies
 ) noexcept nogil

@@ -1,1 +1,1 @@
-# This is used from Cython alone: see held.pxd.
+ADOPT_BUFFER: int

@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
-from cuda_monitor._native.buffers.pool cimport DUE, TAKEN
+from cuda_monitor._native.buffers.pool cimport DUE, TAKEN, UNSEEN, list_push, pool_adopt
 from cuda_monitor._native.buffers.window cimport RecordCursor, Window, next_record, window_decode
 from cuda_monitor._native.decode.plan cimport KIND_BITS
 from cuda_monitor._native.system cimport (
@@ -26,7 +26,7 @@ cdef int64_t BETWEEN_LOOKS_NS = 80_000_000
 cdef size_t MOST_BYTES_A_LOOK = 8 << 20  # The oldest work is the next to finish.
 
 
-cdef uint32_t* copy_layout(const QueueState* queue, size_t* words) noexcept nogil:
+cdef uint32_t* copy_held_layout(const QueueState* queue, size_t* words) noexcept nogil:
     """That of the held buffers, for the caller to free. Call with the queue's lock."""
     words[0] = queue.classic_words or queue.latest_words
     cdef uint32_t* layout = <uint32_t*>malloc(4 * words[0] + 1)
@@ -74,7 +74,7 @@ cdef void take_finished(QueueState* queue) noexcept nogil:
     while now - queue.last_looked_at >= BETWEEN_LOOKS_NS:
         pthread_mutex_lock(&queue.lock)
         if buffer == NULL:
-            buffer, layout = queue.lent.first, copy_layout(queue, &words)
+            buffer, layout = queue.lent.first, copy_held_layout(queue, &words)
         else:  # One that has come back is on another list, and then the next look goes on.
             buffer = buffer.next if buffer.returned_at < buffer.lent_at else NULL
         pthread_mutex_unlock(&queue.lock)
@@ -97,7 +97,7 @@ cdef size_t take_from(
         if record.kind != record.kind & KIND_BITS:
             continue
         if buffer.progress == NULL:
-            buffer.progress = <uint8_t*>calloc(buffer.size // sizeof(record.kind) + 1, 1)
+            buffer.progress = new_progress(buffer)
         if buffer.progress and buffer.progress[record.count - 1] < DUE:
             buffer.progress[record.count - 1] += 1
             is_any_due |= buffer.progress[record.count - 1] == DUE
@@ -113,3 +113,25 @@ cdef size_t take_from(
         if buffer.progress[record.count - 1] == TAKEN and record.at == buffer.taken_bytes:
             buffer.taken_bytes, buffer.taken_count = record.at + record.stride, record.count
     return looked
+
+
+cdef uint8_t* new_progress(const PoolBuffer* buffer) noexcept nogil:
+    """No record is smaller than its kind."""
+    return <uint8_t*>calloc(buffer.size // sizeof(uint32_t) + 1, 1)
+
+
+cdef void adopt_buffer(
+    QueueState* queue, uint8_t* data, size_t size, const uint8_t* is_taken, size_t count
+) noexcept nogil:
+    """Take over a buffer that the injected library has lent, but not the records that it took."""
+    pthread_mutex_lock(&queue.lock)
+    cdef PoolBuffer* buffer = pool_adopt(&queue.pool, data, size)
+    if buffer:
+        buffer.filled, buffer.lent_at, buffer.progress = size, steady(), new_progress(buffer)
+        for number in range(count if buffer.progress else 0):
+            buffer.progress[number] = TAKEN if is_taken[number] else UNSEEN
+        list_push(&queue.lent, buffer)
+    pthread_mutex_unlock(&queue.lock)
+
+
+ADOPT_BUFFER = <size_t>adopt_buffer

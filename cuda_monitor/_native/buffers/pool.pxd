@@ -44,6 +44,7 @@ cdef void list_push(BufferList* buffers, PoolBuffer* buffer) noexcept nogil
 cdef PoolBuffer* list_pop(BufferList* buffers) noexcept nogil
 cdef PoolBuffer* list_remove(BufferList* buffers, const uint8_t* data) noexcept nogil
 cdef PoolBuffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil
+cdef PoolBuffer* pool_adopt(Pool* pool, uint8_t* data, size_t size) noexcept nogil
 cdef void pool_release(Pool* pool, PoolBuffer* buffer) noexcept nogil
 cdef void pool_trim(Pool* pool) noexcept nogil
 cdef void pool_clear(Pool* pool) noexcept nogil

@@ -88,6 +88,16 @@ cdef PoolBuffer* pool_acquire(Pool* pool, size_t limit) noexcept nogil:
     return buffer
 
 
+cdef PoolBuffer* pool_adopt(Pool* pool, uint8_t* data, size_t size) noexcept nogil:
+    """A buffer for memory that another has mapped, with `SLACK` to spare, and now gives up."""
+    cdef PoolBuffer* buffer = <PoolBuffer*>calloc(1, sizeof(PoolBuffer))
+    if buffer:
+        buffer.data, buffer.size, buffer.serial = data, size, pool.next_serial
+        pool.next_serial += 1
+        pool.allocated += size + SLACK
+    return buffer
+
+
 cdef PoolBuffer* last_rested(const Pool* pool) noexcept nogil:
     """Lending this one leaves spare buffers alone, and those of a start are mostly untouched."""
     cdef int64_t rested_by = steady() - REST_NS

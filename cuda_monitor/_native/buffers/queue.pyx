@@ -5,7 +5,12 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
-from cuda_monitor._native.buffers.held cimport Copies, copy_layout, copy_records, take_finished
+from cuda_monitor._native.buffers.held cimport (
+    Copies,
+    copy_held_layout,
+    copy_records,
+    take_finished,
+)
 from cuda_monitor._native.buffers.queue_state cimport (
     QUEUES,
     QueueHooks,
@@ -272,7 +277,7 @@ cdef class BufferQueue:
         cdef Window* window = self.find(decoder)[0]
         cdef ByteRange span
         cdef size_t words
-        cdef uint32_t* layout = copy_layout(queue, &words)
+        cdef uint32_t* layout = copy_held_layout(queue, &words)
         cdef PoolBuffer* buffer = queue.lent.first
         if copies.data and layout and words:
             while buffer:

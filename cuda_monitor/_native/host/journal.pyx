@@ -22,6 +22,7 @@ from cuda_monitor._native.decode.decoder cimport Decoder
 from cuda_monitor._native.host cimport journal_entries as entries
 from cuda_monitor._native.host.journal_entries cimport NAME_BYTES, Entry, Segment, add_chunk
 from cuda_monitor._native.host.scopes cimport ScopeLog
+from cuda_monitor._native.origins.captures cimport LabelRow, copy_labels
 from cuda_monitor._native.origins.tree cimport node_keys, text_with_id
 from cuda_monitor._native.system cimport (
     atomic_add,
@@ -99,10 +100,13 @@ cdef bint write_segment(Entry* entry, Segment segment) noexcept nogil:
         snprintf(entry.name, NAME_BYTES, "%s-%lld", trace_prefix, <long long>(entry.began // 1000))
     snprintf(number, sizeof(number), "%zu", entry.written_segments)
     path_of(draft, entry, "draft")
-    if not entry.written_segments:
-        create_folders(draft)
     path_of(target, entry, number)
-    cdef int file = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0o666)
+    cdef int file = -1
+    for _ in range(2):  # Another process removes the journals' folder whenever that is empty.
+        if file < 0 and not entry.written_segments:
+            create_folders(draft)
+        if file < 0:
+            file = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0o666)
     cdef bint is_written = entry.written_segments or write_all(file, header)
     is_written = is_written and write_all(file, segment)
     entry.written_segments += 1
@@ -112,8 +116,14 @@ cdef bint write_segment(Entry* entry, Segment segment) noexcept nogil:
 cdef bint add_new_origins(Entry* entry, Segment* segment) noexcept nogil:
     """Each entry gets the whole tree of origins, since each becomes a trace of its own."""
     cdef size_t count, size
+    # Labels name nodes, and nodes name texts, so they are read in that order.
+    cdef LabelRow* labels = copy_labels(&entry.written_label_changes, &count)
+    cdef bint is_added = True
+    if labels:
+        is_added = add_chunk(segment, "labels", labels, count * sizeof(LabelRow))
+        free(labels)
     cdef const uint64_t* keys = node_keys(&count) + entry.written_nodes
-    cdef bint is_added = add_chunk(segment, "nodes", keys, 8 * (count - entry.written_nodes))
+    is_added &= add_chunk(segment, "nodes", keys, 8 * (count - entry.written_nodes))
     entry.written_nodes = count
     cdef const char* text = text_with_id(entry.written_texts + 1, &size)
     while text:
@@ -145,16 +155,16 @@ cdef int rename_all(const char* paths) noexcept nogil:
     return 0
 
 
-cdef bint discard_saved_entries() noexcept nogil:
+cdef bint discard_saved_entries(int64_t until) noexcept nogil:
     """True if any of them had files."""
-    cdef Entry* entry = entries.remove_taken_entry()
+    cdef Entry* entry = entries.remove_taken_entry(until)
     cdef bint had_files = False
     while entry:
         if entry.written_segments:
             had_files = True
             hide_files(entry)
         free(entry)
-        entry = entries.remove_taken_entry()
+        entry = entries.remove_taken_entry(until)
     return had_files
 
 
@@ -254,48 +264,53 @@ def begin(
     decoder, interval_ns = <void*>source, <int64_t>(interval * 1e9)
     entries.follow(source, scopes, table_roles, began)
     pthread_mutex_init(&writing, NULL)
-    commit((), description)
+    commit((), 0, description, b"[]")
     atomic_set(&owner, getpid())
     if start_thread(&thread, keep_journal, NULL):
-        end()
+        end(False)
     else:
         pthread_detach(thread)
 
 
-def commit(renames, description):
-    """Put a saved batch's files in place, and the traces that stood in for it out of sight.
+def commit(renames, int64_t until, description, bytes open_ranges not None):
+    """Put the files of a batch in place, and the trace that stood in for it out of sight.
 
-    That is one step, which no wait for the GIL can split. `description` is how the names of
-    later traces begin, and their first segment. Returns whether there is anything to delete.
+    That is one step, which no wait for the GIL can split. `until` is when the batch ends.
+    `description` is how the names of later traces begin, and their first segment. The next entry
+    gets `open_ranges`. Returns whether there is anything to delete.
     """
     global header, header_owner, saved_at
     cdef bytes paths = b"".join(os.fsencode(path) + b"\0" for pair in renames for path in pair)
-    cdef bytes prefix = description[0], opening = description[1]
+    cdef bytes prefix = description[0], first_chunks = description[1]
     cdef const char* path_list = paths
     cdef const char* new_prefix = prefix
-    cdef Segment new_header = Segment(opening, len(opening))
+    cdef Segment new_header = Segment(first_chunks, len(first_chunks))
+    cdef Segment ranges = Segment(open_ranges, len(open_ranges))
     cdef bint has_discarded = False
     cdef int error
     with nogil:
         pthread_mutex_lock(&writing)
         error = rename_all(path_list)
         if not error:
-            has_discarded = discard_saved_entries()
+            has_discarded = discard_saved_entries(until)
+            entries.add_to_oldest("open_ranges", ranges)
         snprintf(trace_prefix, PREFIX_BYTES, "%s", new_prefix)
         header = new_header
         saved_at = steady()
         pthread_mutex_unlock(&writing)
-    header_owner = opening
+    header_owner = first_chunks
     if error:
         raise OSError(error, os.strerror(error))
     return has_discarded
 
 
-def end():
-    """Write no more. What has been written stays, as its batch was not saved."""
+def end(bint keeps_unsaved):
+    """Write no more. What has been written stays until its batch is saved."""
     if is_kept():
         with nogil:
             pthread_mutex_lock(&writing)
             atomic_set(&owner, 0)
+            if keeps_unsaved:
+                write_entries()
             pthread_mutex_unlock(&writing)
         entries.unfollow()

@@ -27,6 +27,7 @@ cdef struct Entry:
     size_t written_segments
     size_t written_nodes
     size_t written_texts
+    size_t written_label_changes
 
 
 cdef bint add_chunk(
@@ -40,4 +41,5 @@ cdef int64_t last_taken_at() noexcept nogil
 cdef Entry* entry_after(const Entry* entry) noexcept nogil
 cdef bint take_unwritten(Entry* entry, Segment* segment) noexcept nogil
 cdef void give_up(Entry* entry) noexcept nogil
-cdef Entry* remove_taken_entry() noexcept nogil
+cdef void add_to_oldest(const char* name, Segment content) noexcept nogil
+cdef Entry* remove_taken_entry(int64_t until) noexcept nogil

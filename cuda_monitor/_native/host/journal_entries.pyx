@@ -142,6 +142,7 @@ cdef void before_take() noexcept nogil:
         newest.has_failed = True
         return
     newest.ended = newest.next.began = now()
+    add_number(&newest.unwritten, "taken", True)
     newest = newest.next
     atomic_set(&taken_at, steady())
 
@@ -175,7 +176,9 @@ cdef Entry* entry_after(const Entry* entry) noexcept nogil:
 cdef bint take_unwritten(Entry* entry, Segment* segment) noexcept nogil:
     """Give the caller the chunks that are to be written, with their span of time, if any are."""
     pthread_mutex_lock(&decoder.lock)
-    cdef bint is_due = entry.shows_use and entry.unwritten.size and not entry.has_failed
+    # An entry can hold the starts of ranges that are around the next one's work.
+    cdef bint is_needed = entry.shows_use or entry.next and entry.next.shows_use
+    cdef bint is_due = is_needed and entry.unwritten.size and not entry.has_failed
     if is_due:
         is_due = add_number(&entry.unwritten, "began", entry.began)
         is_due &= add_number(&entry.unwritten, "time", entry.ended or now())
@@ -192,13 +195,19 @@ cdef void give_up(Entry* entry) noexcept nogil:
     pthread_mutex_unlock(&decoder.lock)
 
 
-cdef Entry* remove_taken_entry() noexcept nogil:
-    """The oldest entry if its batch has been taken, for the caller to free. Its chunks are gone."""
+cdef void add_to_oldest(const char* name, Segment content) noexcept nogil:
+    pthread_mutex_lock(&decoder.lock)
+    add_chunk(&oldest.unwritten, name, content.data, content.size)
+    pthread_mutex_unlock(&decoder.lock)
+
+
+cdef Entry* remove_taken_entry(int64_t until) noexcept nogil:
+    """The oldest entry if it is taken and began before a time, for the caller to free."""
     global oldest
     pthread_mutex_lock(&decoder.lock)
-    cdef Entry* entry = oldest if oldest.ended and oldest != for_scopes else NULL
-    if entry:
-        oldest = entry.next
+    cdef Entry* entry = NULL
+    if oldest.ended and oldest.began < until and oldest != for_scopes:
+        entry, oldest = oldest, oldest.next
     pthread_mutex_unlock(&decoder.lock)
     if entry:
         free(entry.unwritten.data)

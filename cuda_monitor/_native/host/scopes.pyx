@@ -156,6 +156,7 @@ cdef class Scope:
             self.resumed = now()
             if self.is_open:
                 self.history_serial = note_scope(self.name)
+                self.show_open(logs)
 
     cdef join_task(self):
         """Recording begins. Follow the turns of its task if that is running, else suspend it."""
@@ -168,7 +169,7 @@ cdef class Scope:
             self.resumed = -1
             leave_history(self)
 
-    cdef bint fill_row(self, RangeRow* row, ScopeLog log, int64_t end) except -1:
+    cdef bint fill_row(self, RangeRow* row, ScopeLog log, int64_t end, str metadata) except -1:
         """False if the log has no room for its texts."""
         memset(row, 0, sizeof(RangeRow))
         row.thread_id = self.thread_id
@@ -176,18 +177,20 @@ cdef class Scope:
         row.source = SUSPENDED if self.was_suspended else PLAIN
         row.start = max(self.start, log.since)
         row.end = max(end, row.start)
-        return log.intern(self.name, &row.name_id) and log.intern(
-            self.metadata_text, &row.metadata_id
-        )
+        return log.intern(self.name, &row.name_id) and log.intern(metadata, &row.metadata_id)
 
     cdef show_open(self, list targets):
-        """Tell the logs' observers. One that a task may leave at any `await` is not shown."""
+        """Tell the logs' observers. A task's scope is shown only from when it last resumed."""
         cdef RangeRow row
         cdef ScopeLog log
         for log in targets:
-            if log.observer and self.task_exit is None and not self.was_suspended:
-                if self.fill_row(&row, log, 0):
-                    log.observer("open_scope", &row, sizeof(row))
+            if log.observer == NULL or self.resumed < 0:
+                continue
+            # It is not kept, since the values may change before the scope closes.
+            text = self.metadata_text or (encode_metadata(self.metadata) if self.metadata else None)
+            if self.fill_row(&row, log, 0, text) and log.observer:
+                row.start, row.source = max(row.start, self.resumed), PLAIN
+                log.observer("open_scope", &row, sizeof(row))
 
     cdef write(self, list targets, int64_t end):
         cdef RangeRow row
@@ -195,7 +198,7 @@ cdef class Scope:
         if self.metadata and self.metadata_text is None:
             self.metadata_text = encode_metadata(self.metadata)
         for log in targets:
-            if self.fill_row(&row, log, end):
+            if self.fill_row(&row, log, end, self.metadata_text):
                 log.append(&log.ranges, &row, sizeof(row))
         if self.was_suspended and self.resumed >= 0:
             self.write_run(targets, end)

@@ -12,6 +12,7 @@ enum { BUFFER_BYTES = 512 << 10, MOST_BUFFERS = 512, ALIGNMENT = 8 };
 #define REST_NS (250 * MS)
 #define LONG_HELD_NS (2 * TICK_NS)
 
+typedef enum { IDLE, LENT, RETURNED, GIVEN_AWAY } BufferState;
 typedef enum { UNSEEN, SEEN_FINISHED, COPIED } Progress;
 
 typedef struct {
@@ -47,34 +48,28 @@ static uint8_t *lend_own_buffer(void) {
 void lend_buffer(uint8_t **data, size_t *size, size_t *most_records) {
     *data = NULL;
     *size = *most_records = 0;
-    if (is_over && !successor) return; /* In a forked child, the lock may be held for good. */
     pthread_mutex_lock(&lending);
     const Successor *agent = successor;
-    if (!agent && !has_stopped && (*data = lend_own_buffer())) *size = BUFFER_BYTES;
+    if (!agent && !has_stopped && !is_over && (*data = lend_own_buffer())) *size = BUFFER_BYTES;
     pthread_mutex_unlock(&lending);
     if (agent) agent->lend_buffer(data, size, most_records);
 }
 
 void take_buffer_back(CUcontext context, uint32_t stream, uint8_t *data, size_t size,
                       size_t filled) {
-    for (Buffer *buffer = buffers; buffer < buffers + MOST_BUFFERS; buffer++) {
-        if (buffer->state != LENT || buffer->data != data) continue;
+    Buffer *buffer = buffers;
+    pthread_mutex_lock(&lending);
+    while (buffer < buffers + MOST_BUFFERS && (buffer->state != LENT || buffer->data != data))
+        buffer++;
+    if (buffer < buffers + MOST_BUFFERS) {
         if (filled < buffer->filled) buffer->filled = filled;
         buffer->since = now();
         buffer->state = RETURNED;
         buffers_returned++;
-        return;
     }
-    if (successor) successor->take_buffer_back(context, stream, data, size, filled);
-}
-
-bool has_buffers(BufferState state) {
-    bool is_found = false;
-    pthread_mutex_lock(&lending);
-    for (Buffer *buffer = buffers; buffer < buffers + MOST_BUFFERS; buffer++)
-        is_found |= buffer->state == state;
+    const Successor *agent = successor;
     pthread_mutex_unlock(&lending);
-    return is_found;
+    if (agent) agent->take_buffer_back(context, stream, data, size, filled);
 }
 
 /* The shape of the record at an offset, or null if there is no whole record of a known kind. */
@@ -96,6 +91,29 @@ void close_buffers(void) {
             at += shape->size;
         buffer->filled = at;
     }
+}
+
+static Buffer *oldest_lent_buffer(void) {
+    Buffer *oldest = NULL;
+    for (Buffer *buffer = buffers; buffer < buffers + MOST_BUFFERS; buffer++)
+        if (buffer->state == LENT && (!oldest || buffer->since < oldest->since)) oldest = buffer;
+    return oldest;
+}
+
+/* From now on, all of CUPTI's calls go to the agent. It learns which records have been spooled. */
+void give_buffers_to(const Successor *agent) {
+    pthread_mutex_lock(&lending);
+    for (Buffer *buffer; (buffer = oldest_lent_buffer()); buffer->state = GIVEN_AWAY) {
+        const RecordShape *shape;
+        size_t count = 0;
+        uint32_t word;
+        for (size_t at = 0; (shape = shape_at(buffer, at, buffer->filled, &word));
+             at += shape->size)
+            buffer->progress[count++] = buffer->progress[at / ALIGNMENT] == COPIED;
+        agent->adopt_buffer(agent->user_data, buffer->data, BUFFER_BYTES, buffer->progress, count);
+    }
+    successor = agent;
+    pthread_mutex_unlock(&lending);
 }
 
 bool has_unfinished_work(void) {

@@ -37,13 +37,13 @@ static void at_exit(void) { save(true); }
 
 /* No handler runs at `_exit` or `exec`, so the program's calls to them are pointed at these. */
 
-static void saving_exit(int status) { tell_agent(ABRUPT_EXIT), save(true), _exit(status); }
-static void saving_Exit(int status) { tell_agent(ABRUPT_EXIT), save(true), _Exit(status); }
+static void saving_exit(int status) { save(true), tell_agent(ABRUPT_EXIT), _exit(status); }
+static void saving_Exit(int status) { save(true), tell_agent(ABRUPT_EXIT), _Exit(status); }
 
 /* Saving waits for the GPU, so it is left out for a file that is sure to be refused. Python tries
  * one in each folder of the PATH. */
 #define SAVING_EXEC(is_likely, call)                \
-    if (is_likely) tell_agent(EXEC), save(false);   \
+    if (is_likely) save(false), tell_agent(EXEC);   \
     int result = call, error = errno;               \
     tell_agent(FAILED_EXEC);                        \
     return errno = error, result
@@ -53,15 +53,31 @@ static bool is_program(const char *path) {
     return !stat(path, &status) && S_ISREG(status.st_mode) && !access(path, X_OK);
 }
 
+/* Whether `execvp` would find a program of this name. */
+static bool is_command(const char *name) {
+    const char *folder = getenv("PATH");
+    char path[PATH_MAX];
+    if (strchr(name, '/')) return is_program(name);
+    for (const char *end; folder; folder = *end ? end + 1 : NULL) {
+        end = strchrnul(folder, ':');
+        if (end - folder + strlen(name) + 2 > sizeof path) continue;
+        strcpy(stpcpy(mempcpy(path, folder, end - folder), end == folder ? "" : "/"), name);
+        if (is_program(path)) return true;
+    }
+    return !getenv("PATH"); /* The C library then has folders of its own. */
+}
+
 static int saving_execv(const char *path, char **words) {
     SAVING_EXEC(is_program(path), execv(path, words));
 }
 static int saving_execve(const char *path, char **words, char **variables) {
     SAVING_EXEC(is_program(path), execve(path, words, variables));
 }
-static int saving_execvp(const char *file, char **words) { SAVING_EXEC(true, execvp(file, words)); }
+static int saving_execvp(const char *file, char **words) {
+    SAVING_EXEC(is_command(file), execvp(file, words));
+}
 static int saving_execvpe(const char *file, char **words, char **variables) {
-    SAVING_EXEC(true, execvpe(file, words, variables));
+    SAVING_EXEC(is_command(file), execvpe(file, words, variables));
 }
 static int saving_fexecve(int file, char **words, char **variables) {
     SAVING_EXEC(true, fexecve(file, words, variables));
@@ -106,8 +122,8 @@ void guard_endings(void) {
     redirect_endings();
 }
 
-/* The agent calls this, as it puts off only those signals that have their default action. */
-EXPORTED void cuda_monitor_release_signals(void) {
+/* The agent puts off only those signals that have their default action. */
+void release_signals(void) {
     for (size_t i = 0; i < COUNT(signals); i++) {
         struct sigaction action;
         if (!sigaction(signals[i], NULL, &action) && action.sa_handler == on_signal)

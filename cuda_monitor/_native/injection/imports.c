@@ -1,7 +1,7 @@
 /* Points the calls that the program and its libraries make to some functions at ours.
  *
  * A module that is loaded already has their addresses in its table of imports. Any later one, and
- * `dlsym`, gets them from the table of symbols of the module that defines them. Both are changed. */
+ * `dlsym`, gets them from the symbols of the module that defines them. Both are changed. */
 #include "injection.h"
 
 #include <sys/mman.h>
@@ -42,11 +42,29 @@ static void write_word(const Module *module, uintptr_t *word, uintptr_t value) {
     const ElfW(Phdr) *segment = segment_at(module, PT_LOAD, (uintptr_t)word);
     if (!segment || *word == value) return;
     /* The dynamic linker makes the pages that end within the second segment read-only. */
-    bool is_writable = segment->p_flags & PF_W && !segment_at(module, PT_GNU_RELRO, page + size - 1);
+    bool is_writable =
+        segment->p_flags & PF_W && !segment_at(module, PT_GNU_RELRO, page + size - 1);
     int rights = PROT_READ | (segment->p_flags & PF_X ? PROT_EXEC : 0);
     if (!is_writable && mprotect((void *)page, size, rights | PROT_WRITE)) return;
     atomic_store((_Atomic uintptr_t *)word, value);
     if (!is_writable) mprotect((void *)page, size, rights);
+}
+
+/* The range of the module's symbols in which one of this name would be. */
+static void find_candidates(const Module *module, const char *name, uint32_t *first,
+                            uint32_t *end) {
+    /* This has four numbers, a filter, the first symbol of each bucket, and then for each symbol a
+     * word whose lowest bit ends its bucket. The older table's second number counts all symbols. */
+    const uint32_t *table = dynamic_table(module, DT_GNU_HASH);
+    const uint32_t *older = dynamic_table(module, DT_HASH);
+    *first = 0;
+    *end = !table && older ? older[1] : 0;
+    if (!table || !table[0]) return;
+    const uint32_t *buckets = (const uint32_t *)((const ElfW(Addr) *)(table + 4) + table[2]);
+    uint32_t hash = 5381;
+    while (*name) hash = 33 * hash + *name++;
+    *first = *end = buckets[hash % table[0]];
+    while (*end && !(buckets[table[0] + (*end)++ - table[1]] & 1)) {}
 }
 
 /* The dynamic linker takes the first definition that it finds, and so does this. */
@@ -54,23 +72,17 @@ static int redirect_definition(Module *module, size_t size, void *argument) {
     const Redirection *redirection = argument;
     ElfW(Sym) *symbols = dynamic_table(module, DT_SYMTAB);
     const char *names = dynamic_table(module, DT_STRTAB);
-    /* This has four numbers, a filter, the first symbol of each bucket, and then for each symbol a
-     * word whose lowest bit ends its bucket. */
-    const uint32_t *table = dynamic_table(module, DT_GNU_HASH);
-    if (!symbols || !table || !table[0]) return false;
-    const uint32_t *buckets = (const uint32_t *)((const ElfW(Addr) *)(table + 4) + table[2]);
-    const uint32_t *words = buckets + table[0] - table[1];
-    uint32_t hash = 5381;
-    for (const char *letter = redirection->name; *letter; letter++) hash = 33 * hash + *letter;
-    for (uint32_t i = buckets[hash % table[0]]; i; i = words[i] & 1 ? 0 : i + 1) {
+    uint32_t i, end;
+    for (find_candidates(module, redirection->name, &i, &end); i < end; i++) {
         if (!symbols[i].st_shndx || strcmp(names + symbols[i].st_name, redirection->name)) continue;
-        write_word(module, &symbols[i].st_value, (uintptr_t)redirection->target - module->dlpi_addr);
+        uintptr_t offset = (uintptr_t)redirection->target - module->dlpi_addr;
+        write_word(module, &symbols[i].st_value, offset);
         return true;
     }
     return false;
 }
 
-/* It gives up if more modules have been loaded, as the dynamic linker may still be at work on one. */
+/* It gives up if more modules have been loaded, as the linker may still be at work on one. */
 static int redirect_imports(Module *module, size_t size, void *loads) {
     if (module->dlpi_adds != *(uint64_t *)loads) return true;
     const ElfW(Sym) *symbols = dynamic_table(module, DT_SYMTAB);
@@ -85,7 +97,7 @@ static int redirect_imports(Module *module, size_t size, void *loads) {
         for (size_t i = 0; i < count; i++) {
             const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(imports[i].r_info)];
             uintptr_t *slot = (uintptr_t *)(module->dlpi_addr + imports[i].r_offset);
-            if (!symbol->st_name || symbol->st_shndx || symbol->st_value) continue;
+            if (!symbol->st_name || symbol->st_shndx) continue;
             for (const Redirection *each = redirections; each->name; each++)
                 if (!strcmp(names + symbol->st_name, each->name))
                     write_word(module, slot, (uintptr_t)each->target);

@@ -46,6 +46,16 @@
 
 enum { KINDS = 128, CALLS = 2048, MOST_FIELDS = 4 };
 
+/* An agent's functions, as `recording/session/inherited.py` lists them. */
+typedef struct {
+    CUpti_CallbackFunc callback;
+    void *user_data;
+    CUpti_BuffersCallbackRequestFunc lend_buffer;
+    CUpti_BuffersCallbackCompleteFunc take_buffer_back;
+    void (*adopt_buffer)(void *user_data, uint8_t *data, size_t size, const uint8_t *is_taken,
+                         size_t count);
+} Successor;
+
 /* entry.c */
 
 /* `QUIETLY` is for standing in, where a failure is told to nobody. */
@@ -96,7 +106,6 @@ extern RecordShape shapes[KINDS];
 extern _Atomic int64_t tracing_began;
 extern atomic_bool has_stopped; /* No more is recorded, but launched work may still finish. */
 extern atomic_bool is_over;     /* The library does nothing any more. */
-extern pthread_mutex_t switching; /* Held to flush CUPTI, or to change what it records. */
 extern bool is_enabled[KINDS];
 bool open_cupti(void);
 bool attach_cupti(void);
@@ -121,13 +130,11 @@ void spool_calls(void);
 
 /* buffers.c */
 
-typedef enum { IDLE, LENT, RETURNED } BufferState;
-
 void lend_buffer(uint8_t **data, size_t *size, size_t *most_records);
 void take_buffer_back(CUcontext, uint32_t stream, uint8_t *data, size_t size, size_t filled);
 extern atomic_size_t buffers_returned;
 void close_buffers(void);
-bool has_buffers(BufferState);
+void give_buffers_to(const Successor *);
 bool has_unfinished_work(void);
 void spool_records(bool is_ending);
 
@@ -148,6 +155,7 @@ void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 extern pid_t recorded_process;
 bool start_recording(bool spools_failure);
+void end_for_successor(const Successor *);
 void save_now(int64_t gpu_patience_ns, bool is_last);
 
 /* interning.c */
@@ -179,16 +187,9 @@ void redirect_calls(const Redirection *);
 
 void redirect_endings(void);
 void guard_endings(void);
+void release_signals(void);
 
 /* handover.c */
-
-typedef struct {
-    CUpti_CallbackFunc callback;
-    void *user_data;
-    CUpti_BuffersCallbackRequestFunc lend_buffer;
-    CUpti_BuffersCallbackCompleteFunc take_buffer_back;
-    uint64_t since;
-} Successor;
 
 extern atomic_bool is_standing_in;
 extern const Successor *_Atomic successor; /* The agent, once it has taken over. */

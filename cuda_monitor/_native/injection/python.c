@@ -1,9 +1,9 @@
 /* Leaves a Python process that has the package to its agent, which records much more.
  *
- * The agent is started from within `cuInit`, while other threads' CUDA calls wait for that to end.
- * One of them may hold the GIL meanwhile, so this thread neither waits for the GIL nor gives it up,
- * unless it is Python's only one. Failing that, it is started when this thread is back in Python.
- * The library stands in for it wherever a thread could use the GPU before it has started. */
+ * The agent is started from within `cuInit` if that is safe. Other threads' CUDA calls wait for it
+ * to end, and one of them may hold the GIL meanwhile. So this thread neither waits for the GIL nor
+ * gives it up, unless it is Python's only one. Failing that, the agent is started when this thread
+ * is back in Python. The library stands in for it then, and whenever Python has other threads. */
 #include "interpreter.h"
 
 #define AGENT_PATIENCE_NS (10000 * MS)
@@ -33,11 +33,13 @@ EXPORTED void cuda_monitor_stand_in(void) {
     int state = claim;
     if (state <= BY_TRIGGER && atomic_compare_exchange_strong(&claim, &state, BY_LIBRARY_FOR_NOW)) {
         is_standing_in = record_process(QUIETLY);
-        if (!is_standing_in) atomic_compare_exchange_strong(&claim, &(int){BY_LIBRARY_FOR_NOW}, state);
+        if (!is_standing_in)
+            atomic_compare_exchange_strong(&claim, &(int){BY_LIBRARY_FOR_NOW}, state);
     }
     threads_standing_in--;
-    /* Another thread may be at it. That one can need a lock of this one's, so the wait is bounded. */
-    for (uint64_t end = now() + STANDING_IN_PATIENCE_NS; threads_standing_in && now() < end;) nap(MS);
+    /* Another thread may be at it. It can need a lock of this one's, so the wait is bounded. */
+    for (uint64_t end = now() + STANDING_IN_PATIENCE_NS; threads_standing_in && now() < end;)
+        nap(MS);
 }
 
 static int raise_again(void *error) {
@@ -84,7 +86,7 @@ EXPORTED void cuda_monitor_start_early(int is_before_driver) {
     if (is_start_due() || claim == BY_AGENT) send_errand(errand, AGENT_PATIENCE_NS);
 }
 
-/* A monitor calls this without the GIL before it uses CUPTI, which the agent must be first to take. */
+/* A monitor calls this without the GIL before it uses CUPTI, which the agent must take first. */
 EXPORTED void cuda_monitor_wait_for_agent(void) {
     if (claim == BY_LIBRARY_FOR_NOW) cuda_monitor_start_early(false);
 }

@@ -131,7 +131,6 @@ bool spool_commit(bool is_ending) {
     if (draft.file < 0 && !draft.has_failed && is_ending == was_ending) return true;
     spool_print("began", "%lld", (long long)tracing_began);
     spool_print(is_ending ? "ending" : "time", "%llu", (unsigned long long)now());
-    if (successor) spool_print("handed_over", "%llu", (unsigned long long)successor->since);
     if (draft.file >= 0) draft.has_failed |= close(draft.file) != 0;
     path_of("draft", from);
     bool is_written = !draft.has_failed && !rename(from, segment_path(next_number, to));

@@ -11,11 +11,11 @@ Quirks quirks;
 RecordShape shapes[KINDS];
 _Atomic int64_t tracing_began;
 atomic_bool has_stopped, is_over;
-pthread_mutex_t switching = PTHREAD_MUTEX_INITIALIZER;
 bool is_enabled[KINDS];
 
 static char cupti_path[PATH_MAX];
 static uint32_t version;
+static pthread_mutex_t switching = PTHREAD_MUTEX_INITIALIZER;
 static bool worker_must_rest;
 
 static int find_loaded_copy(struct dl_phdr_info *library, size_t size, void *unused) {
@@ -119,7 +119,7 @@ void begin_tracing(void) {
 /* Where disabling could deadlock, CUPTI goes on making records, for which it gets no buffers. */
 void end_tracing(void) {
     pthread_mutex_lock(&switching);
-    if (tracing_began && !successor && !quirks.disable_deadlock) switch_kinds(false);
+    if (tracing_began && !quirks.disable_deadlock) switch_kinds(false);
     pthread_mutex_unlock(&switching);
 }
 
@@ -141,14 +141,13 @@ static void flush_between_launches(bool is_urgent) {
 
 /* No flush is forced: that would lose the times of running work, and can crash old versions. */
 void flush_cupti(bool is_urgent) {
-    size_t dropped = 0;
+    if (!tracing_began) return;
     pthread_mutex_lock(&switching);
-    if (tracing_began && !successor) {
-        if (quirks.flush_race) flush_between_launches(is_urgent);
-        else CUPTI(cuptiActivityFlushAll, 0);
-        if (!has_stopped) CUPTI(cuptiActivityGetNumDroppedRecords, NULL, 0, &dropped);
-    }
+    if (quirks.flush_race) flush_between_launches(is_urgent);
+    else CUPTI(cuptiActivityFlushAll, 0);
     pthread_mutex_unlock(&switching);
+    size_t dropped = 0;
+    if (!has_stopped) CUPTI(cuptiActivityGetNumDroppedRecords, NULL, 0, &dropped);
     dropped_records += dropped;
 }
 

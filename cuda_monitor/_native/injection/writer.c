@@ -6,6 +6,7 @@
 #define SAVING_PATIENCE_NS (5000 * MS)
 
 pid_t recorded_process;
+static pthread_mutex_t turning = PTHREAD_MUTEX_INITIALIZER;
 static sem_t wake;
 static atomic_size_t saves_asked, saves_done;
 static _Atomic uint64_t gpu_deadline;
@@ -90,10 +91,7 @@ static void end_recording(void) {
 static bool take_a_turn(void) {
     size_t asked = saves_asked;
     bool is_ending = asked != saves_done, is_last = is_ending && is_exiting;
-    if (successor) { /* The agent flushes, and only the last buffers are left to read. */
-        is_last |= !(has_buffers(LENT) || has_buffers(RETURNED)) || spool_is_gone();
-        is_ending |= is_last;
-    } else if (!has_our_clock()) { /* Neither its records nor its kinds are ours any more. */
+    if (!has_our_clock()) { /* Neither its records nor its kinds are ours any more. */
         note("recording ended early, as another profiler took CUPTI");
         is_ending = is_last = true;
     } else if (is_ending) {
@@ -112,11 +110,27 @@ static bool take_a_turn(void) {
 }
 
 static void *write_segments(void *unused) {
-    do wait_for(&wake, TICK_NS);
-    while (take_a_turn());
+    while (!is_over) {
+        wait_for(&wake, TICK_NS);
+        pthread_mutex_lock(&turning);
+        if (!is_over && !take_a_turn()) is_over = true;
+        pthread_mutex_unlock(&turning);
+    }
     if (plan_is_abandoned()) spool_restart(0); /* Nobody is left to delete them. */
-    is_over = true;
     return NULL;
+}
+
+/* Takes the writing thread's last turn for it. */
+void end_for_successor(const Successor *agent) {
+    pthread_mutex_lock(&turning);
+    if (!is_over) flush_cupti(true);
+    give_buffers_to(agent);
+    if (!is_over) {
+        nap(TICK_NS / 5); /* Other threads may be about to finish a record or a logged call. */
+        write_segment(true);
+    }
+    is_over = true;
+    pthread_mutex_unlock(&turning);
 }
 
 /* Each capture is a whole spool. If CUPTI cannot be used, that holds only the reason. */

@@ -6,7 +6,8 @@ graph clones its nodes, and the records of a replay have the ids of those clones
 """
 
 from cython.operator cimport dereference, predecrement, preincrement
-from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.stdint cimport INT64_MAX
+from libc.stdlib cimport malloc
 from libcpp.map cimport map as ordered_map
 from libcpp.utility cimport pair
 
@@ -49,6 +50,7 @@ ctypedef pair[uint64_t, int64_t] NodeAndTime
 ctypedef ordered_map[NodeAndTime, NodeLabel] NodeLabels
 
 cdef NodeLabels* labels = new NodeLabels()
+cdef size_t changes
 
 
 def callback_address():
@@ -125,6 +127,8 @@ cdef NodeLabel latest_label(uint64_t node) noexcept nogil:
 
 
 cdef void set_label(uint64_t node, int64_t since, NodeLabel label) noexcept nogil:
+    global changes
+    changes += 1
     if labels.size() >= MOST_LABELS:
         make_room()
     if since:  # The node may have had no origin until now, and its earlier replays keep that.
@@ -144,6 +148,23 @@ cdef void make_room() noexcept nogil:
                 preincrement(found)
             else:
                 found = labels.erase(found)
+
+
+cdef LabelRow* copy_labels(size_t* known_changes, size_t* count) noexcept nogil:
+    """All of them, for the caller to free. Null if none has changed since its last call."""
+    cdef LabelRow* rows = NULL
+    tree.lock()
+    if changes != known_changes[0]:
+        rows = <LabelRow*>malloc(labels.size() * sizeof(LabelRow))
+    if rows:
+        known_changes[0], count[0] = changes, 0
+        for label in labels[0]:
+            rows[count[0]] = LabelRow(
+                label.first.first, label.first.second, label.second.origin, label.second.collective
+            )
+            count[0] += 1
+    tree.unlock()
+    return rows
 
 
 def has_labels():

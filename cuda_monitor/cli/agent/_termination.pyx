@@ -95,7 +95,7 @@ cdef volatile pid_t guarded_process = 0  # A forked child has the handlers, but 
 cdef volatile sig_atomic_t fatal_signal = 0
 cdef volatile pid_t exiting_thread = 0
 cdef volatile pid_t replacing_thread = 0  # The one that is about to call `exec`.
-cdef volatile sig_atomic_t python_runs = 0, is_save_wanted = 0
+cdef volatile sig_atomic_t python_runs = 0, is_save_wanted = 0, is_exec_awaited = 0
 cdef sem_t any_arrival, fatal_arrival, any_ending
 cdef object may_pause = None
 cdef Fallback fallback
@@ -137,20 +137,22 @@ cdef void put_off_ending(Ending ending) noexcept nogil:
 
     Signal handlers call `_exit` and `exec`, so this only wakes threads and waits.
     """
-    global replacing_thread
     cdef pid_t thread = syscall(SYS_gettid)
     cdef bint is_second = exiting_thread != 0 and exiting_thread != thread
-    if ending == FAILED_EXEC:
-        replacing_thread = 0 if replacing_thread == thread else replacing_thread
+    if ending == FAILED_EXEC and replacing_thread != thread:
         return
-    if not (guarded_process == getpid() or is_second) or not Py_IsInitialized():
+    if not (guarded_process == getpid() or is_second or ending == FAILED_EXEC):
+        return
+    if not Py_IsInitialized():
         return
     cdef bint had_gil = holds_gil()
     if had_gil and ending != EXIT and is_in_signal_handler():
         fall_back(False)  # The signal may have interrupted the interpreter.
         return
     cdef PyThreadState* own = PyEval_SaveThread() if had_gil else NULL
-    if ending == EXEC and not (is_second or fatal_signal):
+    if ending == FAILED_EXEC:
+        resume_after_exec()
+    elif ending == EXEC and not (is_second or fatal_signal):
         save_before_exec(thread)
     else:
         save_before_exit(thread, is_second)
@@ -179,6 +181,15 @@ cdef void save_before_exec(pid_t thread) noexcept nogil:
     wait_for_save(True)
     is_save_wanted = 0
     python_runs = python_runs and (fatal_signal or exiting_thread)
+
+
+cdef void resume_after_exec() noexcept nogil:
+    """Give Python a moment to take back that the trace is finished."""
+    global replacing_thread
+    cdef int64_t began = steady()
+    replacing_thread = 0
+    while is_exec_awaited and (steady() - began) // 1_000_000_000 < SECONDS_FOR_THE_GIL_AT_EXEC:
+        usleep(1000)
 
 
 cdef void wait_for_save(bint is_for_exec) noexcept nogil:
@@ -355,14 +366,25 @@ def is_ending():
 
 
 def wants_save():
-    """Whether an `exec` waits for `note_saved`. If it then fails, the program goes on."""
+    """Whether an `exec` waits for a save. If it then fails, the program goes on."""
     return bool(is_save_wanted)
 
 
-def note_saved():
-    """Let the `exec` go ahead."""
-    global is_save_wanted
-    is_save_wanted = 0
+def wait_for_failed_exec():
+    """Let the `exec` go ahead. This returns only if it fails."""
+    global is_save_wanted, is_exec_awaited
+    is_exec_awaited, is_save_wanted = 1, 0
+    with nogil:
+        while replacing_thread and not is_save_wanted:
+            usleep(1000)
+
+
+def end_save():
+    """Let the thread that wanted it go on, before its `exec` or after that has failed."""
+    global is_save_wanted, is_exec_awaited
+    if not is_exec_awaited:
+        is_save_wanted = 0
+    is_exec_awaited = 0
 
 
 EXIT_HOOK = <size_t>put_off_ending

@@ -8,7 +8,11 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from cuda_monitor._native.host import journal
 from cuda_monitor._native.host.journal_entries import TableRole
@@ -20,10 +24,31 @@ from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.formats.saved.streaming import Renames
 from cuda_monitor.recording.origins import torch_layout
 from cuda_monitor.recording.recording import Recording
-from cuda_monitor.tables import Health, Info
+from cuda_monitor.tables import Health, Info, Tables, schema
 
 _NEEDING_THE_PROCESS = ("tensors", "collectives", "stack_frames")
 """The rows of these tables mean nothing without what else the process knows."""
+
+
+class OpenRange(NamedTuple):
+    """An NVTX range that was open at the end of a batch. Its end is in a later one."""
+
+    id: int
+    start: int
+    thread_id: int
+    source: int
+    name: str
+    domain: str
+
+
+def open_ranges(batch: Tables) -> list[OpenRange]:
+    """Those of a batch."""
+    if (rows := batch.context.get("ranges")) is None:
+        return []
+    is_nvtx = np.isin(rows["source"], (schema.SOURCE_NVTX, schema.SOURCE_NVTX_START_END))
+    rows = rows[is_nvtx & (rows["end"] == batch.info.end)]
+    columns = rows[["id", "start", "thread_id", "source", "name_id", "domain_id"]].tolist()
+    return [OpenRange(*row[:4], *(batch.strings[text] for text in row[4:])) for row in columns]
 
 
 def folder_of(settings: Settings) -> Path:
@@ -56,15 +81,19 @@ class Journal:
         )
         _termination.fall_back_on(journal.WRITE_LAST_RECORDS)
 
-    def commit(self, renames: Renames, info: Info, *, is_in_range: bool) -> None:
+    def commit(self, renames: Renames, batch: Tables, *, is_in_range: bool) -> None:
         """Put the files of a batch in place. `is_in_range` is for `--profiler-range`."""
-        if journal.commit(renames, self._description(info, is_in_range=is_in_range)):
+        description = self._description(batch.info, is_in_range=is_in_range)
+        opening = json.dumps(open_ranges(batch)).encode()
+        if journal.commit(renames, batch.info.end or 0, description, opening):
             for saved in self._folder.glob(f".*-{os.getpid()}-*"):
                 shutil.rmtree(saved, ignore_errors=True)
+            with suppress(OSError):  # `run` would do this, but may have ended.
+                self._folder.rmdir()
 
-    def end(self) -> None:
-        """Write no more."""
-        journal.end()
+    def end(self, *, keeps_unsaved: bool) -> None:
+        """Write no more. With `keeps_unsaved`, first write whatever no batch has saved."""
+        journal.end(keeps_unsaved)
 
     def _description(self, info: Info, *, is_in_range: bool) -> tuple[bytes, bytes]:
         chunks = {

@@ -109,6 +109,8 @@ class _ProcessRecorder:
         self._settings = settings
         self._lock: Any = threading.RLock()
         self._started = self._awaits_use = self._was_outrun = False
+        self._seconds_used = 0.0
+        """Of `--duration`, by the injected library."""
         self.is_triggered = threading.Event()
         self._over = threading.Event()
         self._monitor: Monitor | Watch | None = None
@@ -146,6 +148,8 @@ class _ProcessRecorder:
                 if not self._settings.watch:
                     return
             delay = self._settings.not_before - time.time()
+            if self._settings.duration and injection.has_stood_in() and driver.has_context():
+                self._seconds_used = injection.traced_seconds()
             if delay <= 0:
                 self._begin(late=late)
                 if may_be_outrun and self._saver is not None and driver.has_context():
@@ -186,13 +190,16 @@ class _ProcessRecorder:
             if termination.wants_save():
                 with self._reporting("may lack its last records"):
                     self._save_so_far()
-                termination.note_saved()
+                termination.end_save()
 
     def _save_so_far(self) -> None:
         """Leave a whole trace, but go on recording: the `exec` that is coming may fail."""
-        if self._monitor is not None and self._saver is not None:
-            recording = _recording_of(self._monitor)
-            recording.deliver_launched(EXIT_TIMEOUT, then=self._saver.mark_finished)
+        if self._monitor is None or (saver := self._saver) is None:
+            return
+        with _recording_of(self._monitor).delivered(EXIT_TIMEOUT):
+            saver.mark(finished=True)
+            termination.wait_for_failed_exec()
+            saver.mark(finished=False)
 
     def _dump_for_signals(self) -> None:
         """Dump once for each signal, which often comes twice: from a scheduler and a launcher."""
@@ -211,7 +218,7 @@ class _ProcessRecorder:
                 self._begin(late=True)
                 cuda_monitor.listen(self._settings.armed)
         duration = self._settings.duration
-        if duration and self._wait_for_use() and not self._over.wait(duration):
+        if duration and self._wait_for_use() and not self._over.wait(duration - self._seconds_used):
             self.finish()
 
     def _start_when_in_use(self) -> None:
@@ -264,7 +271,6 @@ class _ProcessRecorder:
         # Exit handlers run last to first, so registering again puts ours before the monitor's.
         atexit.register(finish)
         roster.join(settings.roster)
-        injection.release_signals()
         termination.guard(self._on_signal, lambda: not self._lock._is_owned())
         injection.guard_exit(termination.EXIT_HOOK)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
 
 SIGNS_OF_USE = (*schema.GPU_TABLES, "incomplete_kernels", "api_calls")
 _MAX_HELD_BYTES = 16 << 20
+
+
+def shows_use(batch: Tables) -> bool:
+    """Whether it has a row that a process without CUDA would not have."""
+    return any(len(batch[table]) for table in SIGNS_OF_USE)
 
 
 def trace_name(info: Info) -> str:
@@ -52,6 +58,7 @@ class BatchSaver:
         self._held: deque[Tables] = deque()
         self._writer: TraceWriter | None = None
         self._failed = False
+        self._writing = threading.Lock()
         self.journal: Journal | None = None
         """It is told of each batch that is saved, and ends with the trace."""
 
@@ -66,12 +73,27 @@ class BatchSaver:
 
     def write(self, batch: Trace) -> None:
         """Take one batch. After a failure, which is reported once, batches are thrown away."""
-        if self._failed:
-            return
-        tables = self._bounds.cut(batch._tables) if self._bounds else batch._tables
-        if self._writer is None and not any(len(tables[name]) for name in SIGNS_OF_USE):
+        with self._writing:
+            if not self._failed:
+                self._write(batch._tables)
+
+    def mark(self, *, finished: bool) -> None:
+        """Leave the trace as `close` would, though more batches may come."""
+        if self._writer is not None:
+            self._writer.mark(finished=finished)
+
+    def close(self, *, finished: bool = True) -> None:
+        """Close the trace, if there is one. While a write is stuck, it stays unfinished."""
+        if self.journal is not None:
+            self.journal.end(keeps_unsaved=not self._failed)
+        if self._writer is not None and not self._writing.locked():
+            self._writer.close(finished=finished)
+
+    def _write(self, batch: Tables) -> None:
+        tables = self._bounds.cut(batch) if self._bounds else batch
+        if self._writer is None and not shows_use(tables):
             self._hold(tables)
-            self._publish(batch.info, ())
+            self._publish(batch, ())
             return
         while self._notes:
             tables = replace(tables, health=tables.health + Health(notes=(self._notes.popleft(),)))
@@ -82,35 +104,19 @@ class BatchSaver:
                 tables = replace(tables, health=tables.health + self._health)
             while self._held:
                 self._writer.write(self._held.popleft())
-            self._writer.write(tables, partial(self._publish, batch.info))
+            self._writer.write(tables, partial(self._publish, batch))
         except Exception as error:
             self._failed = True
-            self._end_journal()
+            if self.journal is not None:
+                self.journal.end(keeps_unsaved=False)
             self._on_failure(error)
 
-    def mark_finished(self) -> None:
-        """Leave the trace as `close` would, though more batches may come."""
-        if self._writer is not None:
-            self._writer.mark_finished()
-
-    def close(self, *, finished: bool = True) -> None:
-        """Close the trace, if there is one."""
-        self._end_journal()
-        if self._writer is not None:
-            self._writer.close(finished=finished)
-
-    def _publish(self, info: Info, renames: Renames) -> None:
+    def _publish(self, batch: Tables, renames: Renames) -> None:
         if self.journal is None:
             rename_all(renames)
         else:
-            self.journal.commit(
-                renames, info, is_in_range=bool(self._bounds and self._bounds.is_on)
-            )
-
-    def _end_journal(self) -> None:
-        journal, self.journal = self.journal, None
-        if journal is not None:
-            journal.end()
+            is_in_range = bool(self._bounds and self._bounds.is_on)
+            self.journal.commit(renames, batch, is_in_range=is_in_range)
 
     def _hold(self, tables: Tables) -> None:
         self._health += tables.health

@@ -14,10 +14,11 @@ from cuda_monitor.cli.agent import _termination
 from cuda_monitor.cli.agent._termination import (
     EXIT_HOOK,
     LONGEST_DELAY,
+    end_save,
     fatal,
     is_ending,
-    note_saved,
     release,
+    wait_for_failed_exec,
     wants_save,
 )
 
@@ -25,12 +26,13 @@ __all__ = [
     "EXIT_HOOK",
     "LONGEST_DELAY",
     "SIGNALS",
+    "end_save",
     "fatal",
     "guard",
     "is_ending",
-    "note_saved",
     "release",
     "take_requests_to_end",
+    "wait_for_failed_exec",
     "wants_save",
 ]
 
@@ -50,7 +52,7 @@ def guard(on_signal: Callable[[], object], may_pause_main_thread: Callable[[], b
     """Call `on_signal`, on a thread of its own, after each signal that is fatal or asks to end.
 
     So does `EXIT_HOOK`. If `is_ending()` then, the process lives until `release()` is called.
-    If `wants_save()`, an `exec` waits for `note_saved()`.
+    If `wants_save()`, an `exec` waits for `wait_for_failed_exec()` or `end_save()`.
     """
 
     def listen() -> None:

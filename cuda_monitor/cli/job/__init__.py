@@ -37,7 +37,7 @@ def load_or_compare(
     if rank is not None or are_one_process(traces):
         return inputs.open_one_of(traces, path, rank)
     files = trace_files(traces)
-    if len(files) == 1:
+    if len(traces) == 1:
         with progress("Loading"):
             if large := files[0].large():
                 return large

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -19,10 +20,14 @@ from cuda_monitor.analysis.rank_profile import Profile, profile
 from cuda_monitor.analysis.ranks import find_unnamed_collectives
 from cuda_monitor.analysis.ranks.processes import JobProcess
 from cuda_monitor.analysis.ranks.shelf import shelve
+from cuda_monitor.formats.loading import are_one_process, load_joined, loaded_bytes
 from cuda_monitor.tables import Tables, schema
 
 KINDS = (*schema.GPU_TABLES, *schema.HOST_TABLES, "collectives")
 HANG_DUMP = re.compile(r"-hang(\.zip)?$")
+_LONGEST_PID = 7
+"""In digits. The name of a journal's trace ends in a longer number."""
+_MOST_JOINED_BYTES = 256 << 20
 
 
 class TraceFile(NamedTuple):
@@ -31,13 +36,17 @@ class TraceFile(NamedTuple):
     path: Path
     name: str
     loaded: Sequence[Tables] = ()
+    further: Sequence[Path] = ()
+    """The other traces that `run` saved of its process."""
 
     def processes(self, kinds: Collection[str] | None = KINDS) -> Sequence[Tables]:
+        if self.further:
+            return [load_joined([self.path, *self.further], kinds=kinds)]
         return self.loaded or formats.load_processes(self.path, kinds=kinds)
 
     def large(self) -> Pieces | None:
         """Its one process as pieces, if it is large. A hang is told from a dump that is whole."""
-        is_whole = self.loaded or HANG_DUMP.search(self.path.name)
+        is_whole = self.loaded or self.further or HANG_DUMP.search(self.path.name)
         return None if is_whole else formats.open_large(self.path)
 
 
@@ -65,8 +74,28 @@ def trace_files(traces: Sequence[Path]) -> list[TraceFile]:
     """The traces, each named by its path from the folder that holds them all."""
     paths = [trace.absolute() for trace in traces]
     folder = os.path.commonpath([path.parent for path in paths])
-    names = (str(path.relative_to(folder)).encode(errors="backslashreplace") for path in paths)
-    return [TraceFile(path, name.decode()) for path, name in zip(paths, names, strict=True)]
+    files = []
+    for path, *further in _by_process(paths):
+        name = str(path.relative_to(folder)).encode(errors="backslashreplace").decode()
+        files.append(TraceFile(path, name, further=further))
+    return files
+
+
+def _by_process(traces: list[Path]) -> Iterator[list[Path]]:
+    """Those of one process go together, unless they are large: then they count as its cycles."""
+    groups: dict[Path, list[Path]] = {}
+    known = set(traces)
+    for trace in traces:
+        stem, _, number = trace.name.rpartition("-")
+        is_further = stem and (trace.with_name(stem) in known or len(number) > _LONGEST_PID)
+        groups.setdefault(trace.with_name(stem) if is_further else trace, []).append(trace)
+    for group in groups.values():
+        is_joined = False
+        with suppress(Error):  # Reading them one by one names the damage.
+            is_joined = (
+                are_one_process(group) and sum(map(loaded_bytes, group)) <= _MOST_JOINED_BYTES
+            )
+        yield from [group] if is_joined else ([trace] for trace in group)
 
 
 def read_job(

@@ -38,7 +38,7 @@ def export_job(
     One file of one process is no job. Then nothing is written, and its trace is returned.
     """
     sources = trace_files(traces)
-    if len(sources) == 1:
+    if len(traces) == 1:
         with progress("Loading"):
             if large := formats.open_large(traces[0]):
                 return large

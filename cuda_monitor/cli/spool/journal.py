@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from cuda_monitor.cli.agent import journal
+from cuda_monitor.cli.agent.saver import shows_use
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.spool.journal_reader import JournalReader
 from cuda_monitor.cli.terminal import describe, say
@@ -54,10 +55,11 @@ class JournalConverter:
         for path in (found if is_last else found & self._seen) - self._conversions.keys():
             self._conversions[path] = _JournalConversion(path, self._settings)
         self._seen = found
-        for path, conversion in list(self._conversions.items()):
+        readers = [each.reader for each in self._conversions.values() if each]
+        for path in sorted(self._conversions):  # A process's entries come in the order of time.
             try:
-                if conversion:
-                    conversion.advance(is_last=is_last)
+                if conversion := self._conversions[path]:
+                    conversion.advance(readers, is_last=is_last)
             except Exception as error:
                 self._conversions[path] = None
                 if path.exists():
@@ -72,13 +74,15 @@ class _JournalConversion:
     """One batch's segments on their way to a trace."""
 
     def __init__(self, path: Path, settings: Settings) -> None:
-        self._reader = JournalReader(path, settings)
+        self.reader = JournalReader(path, settings)
         self._trace = path.parents[1] / path.name
         self._writer: TraceWriter | None = None
 
-    def advance(self, *, is_last: bool) -> None:
+    def advance(self, readers: list[JournalReader], *, is_last: bool) -> None:
         """Convert the segments that are waiting."""
-        for batch in self._reader.batches(is_last=is_last):
+        for batch in self.reader.batches(readers, is_last=is_last):
+            if self._writer is None and not shows_use(batch):
+                continue
             self._writer = self._writer or TraceWriter(self._trace, info=batch.info)
             self._writer.write(batch)
         if is_last and self._writer is not None:

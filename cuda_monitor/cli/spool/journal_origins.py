@@ -14,6 +14,7 @@ import numpy as np
 from cuda_monitor._native.origins import tree
 from cuda_monitor._native.origins.tree import NodeKind
 from cuda_monitor.analysis.columns import has
+from cuda_monitor.recording.batches import replayed_nodes
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import Instrument
 from cuda_monitor.tables import Rows
@@ -29,6 +30,8 @@ class JournalOrigins(Instrument):
     keys: array[int] = field(default_factory=lambda: array("Q"))
     """The agent's nodes, by id."""
     texts: list[bytes] = field(default_factory=lambda: [b""])
+    labels: bytes = b""
+    """Those of all its graphs' nodes."""
     _own_nodes: dict[int, int] = field(default_factory=lambda: {0: 0})
 
     def take(self, draft: Draft) -> None:
@@ -37,6 +40,10 @@ class JournalOrigins(Instrument):
         if (operators := draft.logged.get("operators")) is not None:
             _translate(operators, "name_id", self._own_text)
             _translate(operators, "inputs_id", self._own_text)
+        labels = np.frombuffer(self.labels, replayed_nodes.LABEL)
+        replayed = [*replayed_nodes.values(replayed_nodes.work_of(draft), "graph_node_id")]
+        draft.node_labels = labels[np.isin(labels["graph_node_id"], np.array(replayed, np.uint64))]
+        _translate(draft.node_labels, "origin_id", self._own_node)
 
     def _own_text(self, text_id: int) -> int:
         return tree.add_text(self.texts[text_id])

@@ -6,23 +6,22 @@ import json
 import struct
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from cuda_monitor._native.buffers.memory import Budget
+from cuda_monitor.cli.agent.journal import OpenRange, open_ranges
 from cuda_monitor.cli.agent.profiler_range import ProfilerRange
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.spool.journal_origins import JournalOrigins
+from cuda_monitor.cli.spool.journal_scopes import EarlierRanges, JournalScopes
 from cuda_monitor.cli.spool.segments import SegmentQueue
 from cuda_monitor.cupti._enums import ActivityKind
 from cuda_monitor.formats.saved.manifest import Manifest
-from cuda_monitor.recording.batches import carryover
 from cuda_monitor.recording.batches.builder import BatchBuilder, SelectionDecoder
-from cuda_monitor.recording.batches.draft import Draft
-from cuda_monitor.recording.instruments import Instrument
 from cuda_monitor.recording.instruments.graph_replays import GraphReplayInstrument
 from cuda_monitor.recording.instruments.nvtx import NvtxInstrument
 from cuda_monitor.recording.instruments.operators import OperatorInstrument
@@ -32,7 +31,7 @@ from cuda_monitor.recording.origins import torch_layout
 from cuda_monitor.recording.selection import Choice, Selection, parse
 from cuda_monitor.recording.session import session
 from cuda_monitor.recording.session.member import Member
-from cuda_monitor.tables import Health, Info, Rows, Strings, Tables, schema
+from cuda_monitor.tables import Health, Info, Tables
 
 FROM_JOURNAL = (
     "the last records lack tensors, collectives' sizes and compiled code's sources, as Python"
@@ -51,14 +50,31 @@ class JournalReader:
         self._bounds: ProfilerRange | None = None
         self._info = Info()
         self._texts = [b""]
+        self._is_taken = False
+        self._open_ranges: list[OpenRange] = []
         self._absent: defaultdict[int, set[int]] = defaultdict(set)
 
-    def batches(self, *, is_last: bool) -> Iterator[Tables]:
-        """Those of the segments that are waiting. With `is_last`, open scopes end there."""
+    @property
+    def _next_entry(self) -> tuple[str | None, int | None, int | None] | None:
+        """Its process and its start, once this one has ended."""
+        return (self._info.host, self._info.pid, self._info.end) if self._is_taken else None
+
+    def batches(self, earlier: Iterable[JournalReader], *, is_last: bool) -> Iterator[Tables]:
+        """Those of the segments that are waiting. With `is_last`, open scopes end there.
+
+        One of the `earlier` readers may have the entry before this one, if that is unsaved too.
+        """
         for _ in self._segments.until_caught_up():
             yield self._batch(is_last=False)
-        if is_last and self._info.end:
-            yield self._batch(is_last=True)
+        if not self._info.end:
+            return
+        here = self._info.host, self._info.pid, self._info.start
+        before = [each for each in earlier if each._next_entry == here]
+        has_news = bool(before) and self._earlier_ranges.add(before[0]._open_ranges)
+        # The scopes that are open at the end of an entry which was taken go on in the next.
+        is_last &= self._next_entry is None
+        if is_last or has_news:
+            yield self._batch(is_last=is_last)
 
     def _batch(self, *, is_last: bool) -> Tables:
         rows: defaultdict[int, bytearray] = defaultdict(bytearray)
@@ -83,6 +99,7 @@ class JournalReader:
         draft.now, draft.is_last, draft.is_more_coming = self._info.end or 0, is_last, not is_last
         draft.has_v2_records = self._info.records == "v2"
         batch = replace(self._builder.build(draft, [], range(0), []), info=self._info)
+        self._open_ranges = open_ranges(batch)
         batch = self._builder.with_launchers(batch, is_last=is_last)
         return self._bounds.cut(batch) if self._bounds else batch
 
@@ -96,6 +113,10 @@ class JournalReader:
                 torch_layout.type_names.update({int(n): t for n, t in json.loads(content).items()})
             case "is_in_range" if self._settings.profiler_range:
                 self._bounds = ProfilerRange(is_on=json.loads(content))
+            case "open_ranges":
+                self._earlier_ranges.add(OpenRange(*each) for each in json.loads(content))
+            case "taken":
+                self._is_taken = True
             case "began":
                 self._info = replace(self._info, start=int(content))
             case "time":
@@ -104,6 +125,8 @@ class JournalReader:
                 self._texts += _decoders_texts(content)
             case "nodes":
                 self._origins.keys.frombytes(content)
+            case "labels":
+                self._origins.labels = content
             case "node_text":
                 self._origins.texts.append(content)
             case "scope_text":
@@ -121,10 +144,12 @@ class JournalReader:
         selection = Selection(choices, requested.instruments)
         self._decoder = SelectionDecoder(selection, Budget(sys.maxsize))
         owners = session.current(), Member(requested, self._decoder.budget, self._decoder), 0
-        self._origins, self._scopes = JournalOrigins(*owners), _JournalScopes(*owners)
+        self._origins, self._scopes = JournalOrigins(*owners), JournalScopes(*owners)
+        self._earlier_ranges = EarlierRanges(*owners)
         instruments = [
             self._origins,
             GraphReplayInstrument(*owners, is_of_other_process=True),
+            self._earlier_ranges,
             NvtxInstrument(*owners),
             OperatorInstrument(*owners),
             *[OriginInstrument(*owners)] * ("origins" in requested.instruments),
@@ -132,31 +157,6 @@ class JournalReader:
             WholeGraphInstrument(*owners),
         ]
         self._builder = BatchBuilder(instruments, 0, sys.maxsize)
-
-
-@dataclass(eq=False)
-class _JournalScopes(Instrument):
-    """The program's `cm.scope`s. Each has a row from when it opened, and one once it has closed."""
-
-    texts: list[str] = field(default_factory=lambda: [""])
-    rows: defaultdict[str, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
-
-    def take(self, draft: Draft) -> None:
-        closed, runs = self._take("ranges", "ranges"), self._take("task_runs", "task_runs")
-        still_open = self._take("open_scope", "ranges")
-        still_open = still_open[~np.isin(still_open["id"], closed["id"])]
-        self.rows["open_scope"] += still_open.tobytes()
-        still_open["end"] = np.maximum(still_open["start"], draft.now)
-        texts = Strings(self.texts)
-        for table, rows in ("ranges", closed), ("task_runs", runs), ("ranges", still_open):
-            carryover.adopt(table, rows, texts, draft.strings)
-            if rows is still_open and not draft.is_last:
-                draft.still_open.setdefault(table, []).append(rows)
-            elif len(rows):
-                draft.add(table, rows)
-
-    def _take(self, name: str, table: str) -> Rows:
-        return np.frombuffer(self.rows.pop(name, bytearray()), schema.dtype(table))
 
 
 def _decoders_texts(table: bytes) -> Iterator[bytes]:

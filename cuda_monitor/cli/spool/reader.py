@@ -53,7 +53,7 @@ class SpoolReader:
         self._variables: dict[str, str] = {}
         self._info = Info(records="classic", host=os.uname().nodename)
         self._health = Health()
-        self._began = self._time = self._handed_over = 0
+        self._began = self._time = 0
 
     def has_more(self) -> bool:
         """Whether a segment is waiting."""
@@ -109,8 +109,6 @@ class SpoolReader:
                 self._began = int(text)
             case "time" | "ending":
                 self._time, self.has_ended = int(text), name == "ending"
-            case "handed_over":
-                self._handed_over = int(text)
             case "pid":
                 self._info = replace(self._info, pid=int(text))
             case "cupti_version":
@@ -143,7 +141,7 @@ class SpoolReader:
         info = replace(
             self._info,
             start=self._began or None,
-            end=self._handed_over or self._time,
+            end=self._time,
             rank=process.first_number(self._variables, process.RANK_VARIABLES),
             world_size=process.first_number(self._variables, process.SIZE_VARIABLES),
             thread_names=names,

@@ -82,22 +82,26 @@ class TraceWriter:
         if os.getpid() != self._pid:
             return
         batch = Tables(health=tables.health, info=tables.info)
-        self._totals = concat([self._totals, batch]) if self._totals else batch
+        before, rows_before = self._totals, self._rows
+        self._totals = concat([before, batch]) if before else batch
         try:
             self._claim.check()
             self._remove_old_trace()
             self._write_rows(tables, publish)
         except BaseException as error:
+            if self._rows is rows_before:  # The batch is not in the trace, nor is its time.
+                end = before.info.end if before else batch.info.start
+                self._totals = replace(self._totals, info=replace(self._totals.info, end=end))
             self._failure = f"Writing stopped early: {_reason(error)}."
             self._abandon_merges()
             with suppress(OSError):
                 self._write_manifest(finished=False)
             raise
 
-    def mark_finished(self) -> None:
-        """Leave the trace as `close` would, for as long as no more is written."""
+    def mark(self, *, finished: bool) -> None:
+        """Leave the trace as `close` would, though more may be written."""
         if not (self._closed or self._failure):
-            self._finish(finished=True)
+            self._finish(finished=finished)
 
     def close(self, *, finished: bool = True) -> None:
         """Merge the last small parts and mark the trace `finished`, unless a write had failed."""

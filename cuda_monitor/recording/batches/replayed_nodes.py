@@ -14,7 +14,7 @@ from cuda_monitor.tables import Rows, schema
 
 _LONGEST_QUEUE_NS = 3600 * 10**9
 """How long before its first node ran a replay may have been launched."""
-_LABEL = np.dtype(
+LABEL = np.dtype(
     [("graph_node_id", "<u8"), ("since", "<i8"), ("origin_id", "<u4"), ("collective", "<u4")]
 )
 
@@ -22,13 +22,18 @@ _LABEL = np.dtype(
 def labels(draft: Draft) -> Rows:
     """A row for each label that those nodes have had. It is worked out once for a batch."""
     if draft.node_labels is None:
-        names = [*schema.NODE_TABLES, *(schema.INCOMPLETE + name for name in schema.NODE_TABLES)]
-        work = [draft.arrays[name] for name in names if len(draft.arrays.get(name, ()))]
+        work = work_of(draft)
         earliest = min((int(rows["start"][0]) for rows in work if has(rows, "start")), default=0)
         nodes = sorted({*values(work, "graph_node_id")}) if captures.has_labels() else []
         found = captures.labels_of(nodes, max(earliest - _LONGEST_QUEUE_NS, 1))
-        draft.node_labels = np.array(found, _LABEL)
+        draft.node_labels = np.array(found, LABEL)
     return draft.node_labels
+
+
+def work_of(draft: Draft) -> list[Rows]:
+    """Those of its tables that can hold graph nodes and have rows."""
+    names = [*schema.NODE_TABLES, *(schema.INCOMPLETE + name for name in schema.NODE_TABLES)]
+    return [draft.arrays[name] for name in names if len(draft.arrays.get(name, ()))]
 
 
 def values(tables: Iterable[Rows], column: str) -> Iterator[int]:

@@ -24,7 +24,7 @@ from cuda_monitor.tables.container import in_time_order, join, take
 _PROBE = "cuda_monitor: is NVTX heard?"
 _EMITTERS = {"torch.cuda.nvtx": "PyTorch", "nvtx": "the nvtx package"}
 _MOST_OPEN_MARKERS = 1 << 16
-_ID_OFFSET = np.uint64(1 << 62)  # Keeps the ids apart from those of scopes.
+ID_OFFSET = np.uint64(1 << 62)  # Keeps the ids apart from those of scopes.
 _heard: dict[str, bool] = {}
 
 
@@ -81,7 +81,7 @@ class NvtxInstrument(Instrument):
             draft.still_open.setdefault("ranges", []).append(still_open)
         if len(closed):
             draft.add("ranges", closed)
-        is_closed = np.isin(self._start_end_ids + _ID_OFFSET, closed["id"])
+        is_closed = np.isin(self._start_end_ids + ID_OFFSET, closed["id"])
         self._start_end_ids = self._start_end_ids[~is_closed][-_MOST_OPEN_MARKERS:]
 
     def _is_heard(self, mark: Callable[[str], object]) -> bool | None:
@@ -124,7 +124,7 @@ class NvtxInstrument(Instrument):
         ranges = np.zeros(len(starts), schema.dtype("ranges"))
         ranges["start"] = starts["timestamp"]
         ranges["end"] = end
-        ranges["id"] = starts["id"].astype(np.uint64) + _ID_OFFSET
+        ranges["id"] = starts["id"].astype(np.uint64) + ID_OFFSET
         ranges["source"] = schema.SOURCE_NVTX
         if len(self._start_end_ids):
             is_start_end = np.isin(starts["id"], self._start_end_ids)

@@ -8,20 +8,17 @@ from __future__ import annotations
 
 import ctypes
 import os
-import time
 
 from cuda_monitor._errors import CuptiError
+from cuda_monitor._native.buffers.held import ADOPT_BUFFER
 from cuda_monitor._native.host import clock
 from cuda_monitor.cupti import Subscriber
 from cuda_monitor.cupti._enums import ActivityKind
-from cuda_monitor.recording.interrupts import Deadline
 from cuda_monitor.recording.session.classic import ClassicBackend, note_clock_given
 from cuda_monitor.recording.session.member import Member
 
 _LIBRARY_NAME = "libcuda_monitor_injection.so"
 """The name by which the dynamic linker knows it, once it is loaded."""
-_GPU_PATIENCE = 2.0
-_POLL_SECONDS = 0.002
 
 
 def wait_for_agent() -> None:
@@ -58,15 +55,6 @@ class InheritedBackend(ClassicBackend):
         self._has_taken_over = False
         super().__init__()
 
-    def attach(self, member: Member) -> None:
-        is_first = not self._has_taken_over
-        super().attach(member)
-        # Until the library's last buffer has come back, new records still go into that.
-        deadline = Deadline(_GPU_PATIENCE if is_first else 0)
-        while not deadline.has_passed and self._library.cuda_monitor_has_lent_buffers():
-            self.flush()
-            time.sleep(_POLL_SECONDS)
-
     def close(self, *, finalized: bool = False) -> None:
         if not self._has_taken_over and self.subscriber is not None:
             self.subscriber._forget()
@@ -81,8 +69,8 @@ class InheritedBackend(ClassicBackend):
     def _enable_all(self, member: Member) -> None:
         if not self._has_taken_over:
             library = self._library
-            addresses = *self._callback.addresses, *self.queue.callbacks["classic"]
-            library.cuda_monitor_hand_over(*map(ctypes.c_void_p, addresses))
+            addresses = *self._callback.addresses, *self.queue.callbacks["classic"], ADOPT_BUFFER
+            library.cuda_monitor_hand_over((ctypes.c_void_p * len(addresses))(*addresses))
             self._has_taken_over, member.inherited_at = True, clock.now_ns()
             self._enabled.update(filter(library.cuda_monitor_has_enabled, ActivityKind))
             if library.cuda_monitor_is_noting_names():

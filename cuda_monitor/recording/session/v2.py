@@ -19,6 +19,7 @@ from cuda_monitor.recording.session.fitting import NeedsClassicRecordsError
 
 _BUFFER_TAKEUP_SECONDS = 0.1
 _CLOSING_FLUSHES = 3
+_TICKS_WITHOUT_LAYOUT = 2
 
 
 class V2Backend(Backend):
@@ -34,6 +35,7 @@ class V2Backend(Backend):
     def __init__(self, *, shared: bool, wide: bool) -> None:
         super().__init__()
         self._wide = wide
+        self._ticks_before_asking = _TICKS_WITHOUT_LAYOUT
         self._fields: dict[ActivityKind, list[int]] = {}
         try:
             self.subscriber = Subscriber(shared=shared, _callback=self._callback.addresses)
@@ -66,16 +68,27 @@ class V2Backend(Backend):
         if not self.has_our_clock():
             raise NeedsClassicRecordsError("This CUPTI does not take our clock for v2 records.")
 
+    def flush_if_stale(self) -> None:
+        super().flush_if_stale()
+        # Finished records cannot be taken from a held buffer without their layout.
+        self._ticks_before_asking -= bool(self._ticks_before_asking >= 0 and self.queue.held())
+        if not self._ticks_before_asking:
+            self._ticks_before_asking = -1
+            self._ask_for_layout()
+
     def copy_held(self) -> tuple[bytes, bytes, array[int]]:
-        finished, unfinished, layout = super().copy_held()
+        self._ask_for_layout()
+        return super().copy_held()
+
+    def _ask_for_layout(self) -> None:
+        """It comes only with a returned buffer. A list of the streams makes one at once."""
+        _, _, layout = self.queue.copy_held(0)
         if layout or not self.queue.held() or ActivityKind.STREAM in self._enabled:
-            return finished, unfinished, layout
-        # The layout comes only with a returned buffer. A list of the streams makes one at once.
+            return
         with self._switching(), ignoring_cupti_errors("the records will come in the end"):
             self._enable(ActivityKind.STREAM, NOTHING)
             self._disable(ActivityKind.STREAM)
         self.flush()
-        return super().copy_held()
 
     def open_window(self, decoder: Decoder) -> None:
         """Open a window, and close the buffers from before it, so that new records fall inside."""

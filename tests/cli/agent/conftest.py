@@ -109,6 +109,7 @@ def extension(tmp_path_factory):
         }}
         void hang(void) {{ standin_call({LAUNCH}, "hang", "hang", 1); }}
         void work_and_hang(void) {{ work(NULL), hang(); }}
+        void work_and_sleep(int seconds) {{ work(NULL), sleep(seconds); }}
         /* Waits until `run` has made a trace of a journal. */
         void wait_for_journal(void) {{
             glob_t found;

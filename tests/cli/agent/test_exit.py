@@ -144,6 +144,20 @@ def test_an_exec_that_fails_leaves_the_program_and_its_recording_as_they_would_b
     )
 
 
+def test_a_trace_is_not_left_finished_by_an_exec_that_failed(run_shell, with_torch, tmp_path):
+    write(tmp_path / "text", "no program").chmod(0o755)
+    with_torch("""
+        torch.is_available()
+        launch()
+        try:
+            os.execv("text", ["text"])
+        finally:
+            os.kill(os.getpid(), 9)
+    """)
+    _, (trace,) = run_shell("$PYTHON main.py; true")
+    assert (counts(trace), trace.info.finished) == ({"left": 1}, False)
+
+
 def test_a_scope_that_is_open_at_an_exec_keeps_its_work(run_shell, with_torch):
     with_torch("""
         import cuda_monitor as cm

@@ -1,6 +1,7 @@
 """The injected library records a Python until its agent can start."""
 
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -61,14 +62,45 @@ def test_the_agent_takes_over_while_other_threads_go_on_launching(
     assert done.stderr.count("\n") == 1
 
 
-def test_work_that_never_ends_does_not_keep_the_agent_from_its_records(
-    run_shell, with_torch, extension, tmp_path
+@pytest.mark.parametrize(
+    ("ending", "incomplete"), [("Gpu().release()", 0), ("os.kill(os.getpid(), 15)", 1)]
+)
+def test_work_that_is_unfinished_at_the_hand_over_holds_nothing_back(
+    run_shell, with_torch, extension, tmp_path, ending, incomplete
 ):
-    with_torch(f"{BESIDE_A_THREAD}; {extension}.work_and_hang(); launch()")
-    run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    with_torch(f"""
+        import cuda_monitor as cm
+        from tests.standin.gpu import Gpu
+        {BESIDE_A_THREAD}
+        {extension}.work_and_hang()
+        launch()
+        monitor = cm.Monitor().start()
+        launch()
+        while not len(kernels := monitor.drain().kernels):
+            time.sleep(0.01)
+        print(len(kernels), flush=True)
+        launch()
+        {ending}
+    """)
+    done, _ = run_shell("$PYTHON main.py; true", STANDIN_NO_CONTEXT="1")
     both = cm.load(tmp_path / "job")
-    assert (counts(both), both.health.incomplete) == ({"right": 1, "left": 1}, 1)
-    assert len(both.summary(by="line")) == 2
+    assert Counter(counts(both)) == Counter(right=1, left=3, hang=1 - incomplete)
+    assert (done.stdout, both.health.incomplete) == ("1\n", incomplete)
+
+
+def test_the_time_that_the_library_recorded_counts_against_a_duration(
+    run_shell, with_torch, extension
+):
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work_and_sleep(2); time.sleep(0.7); launch()")
+    _, (trace,) = run_shell("$PYTHON main.py", "--duration=1.5", STANDIN_NO_CONTEXT="1")
+    assert counts(trace) == {"right": 1}
+
+
+@pytest.mark.parametrize("own", ["monitor = cm.Monitor().start()", "cm.listen()"])
+def test_a_program_that_takes_cupti_first_is_recorded_too(run_shell, with_torch, extension, own):
+    with_torch(f"import cuda_monitor as cm; {BESIDE_A_THREAD}; {own}; {extension}.work()")
+    _, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert (counts(trace), trace.health.ok) == ({"right": 1}, True)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import sys
 # The package may not be importable in this interpreter, so its import hook is found by its path.
 __path__.append(os.path.join(os.path.dirname(__file__), "../../../.."))
 
-from . import driver, injection, libraries  # noqa: E402
+from . import driver, hooks, injection, libraries  # noqa: E402
 
 TYPE_CHECKING = False  # Importing `typing` would slow down every interpreter's start.
 if TYPE_CHECKING:
@@ -54,6 +54,14 @@ def install() -> None:
         {
             **dict.fromkeys([*libraries.UNANNOUNCED, *libraries.WATCHERS], _watch_library),
             "nvtx": lambda module: _route_nvtx(),
+        },
+    )
+    # The library cannot stand in once the program has taken CUPTI, but the agent can share that.
+    around_import(
+        lambda: None,
+        {
+            "cuda_monitor.recording.monitor": lambda own: _start_after(own.Monitor, "start"),
+            "cuda_monitor.recording.listening": lambda own: _start_after(own, "listen"),
         },
     )
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
@@ -238,6 +246,10 @@ def _watch_library(module: ModuleType) -> None:
         libraries.WATCHERS[module.__name__](module, _start_at_trigger)
     except (AttributeError, KeyError):  # No watcher, or a release that it does not fit.
         _start_eagerly()
+
+
+def _start_after(owner: ModuleType, name: str) -> None:
+    hooks.after_call(owner, [name], lambda: None if _Process.started else _start(is_early=True))
 
 
 def _before_fork() -> None:

@@ -40,15 +40,21 @@ def _at_first_call(
         nonlocal armed
         if armed:
             armed = False
-            vars(module).update(originals)
+            _set_all(module, originals)
 
     def trip() -> None:
         if armed:  # A wrapper lives on wherever it was imported by name.
             action()
             disarm()
 
-    vars(module).update({name: wrap(function, trip) for name, function in originals.items()})
+    _set_all(module, {name: wrap(function, trip) for name, function in originals.items()})
     return disarm
+
+
+def _set_all(module: ModuleType, functions: dict[str, object]) -> None:
+    """It may be a class too."""
+    for name, function in functions.items():
+        setattr(module, name, function)
 
 
 def preceded(function: Callable[..., object], action: Action) -> Callable[..., object]:

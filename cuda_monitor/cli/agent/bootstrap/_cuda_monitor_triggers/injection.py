@@ -35,9 +35,9 @@ def has_stood_in() -> bool:
     return bool(_call("cuda_monitor_has_stood_in"))
 
 
-def release_signals() -> None:
-    """Have the library take its signal handlers away, if it has set any."""
-    _call("cuda_monitor_release_signals")
+def traced_seconds() -> float:
+    """How long ago the library began to record, or 0."""
+    return _call("cuda_monitor_traced_ms") / 1000
 
 
 def guard_exit(hook: int) -> None:
