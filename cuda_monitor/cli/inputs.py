@@ -11,11 +11,16 @@ from cuda_monitor.analysis.pieces import Pieces
 from cuda_monitor.cli import attempts
 from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.formats.files import as_source
-from cuda_monitor.formats.loading import are_one_process, load_joined, loaded_bytes
+from cuda_monitor.formats.loading import (
+    JOINED_BYTES,
+    are_one_process,
+    by_process,
+    load_joined,
+    loaded_bytes,
+)
 from cuda_monitor.tables import Tables
 
 PATH_HELP = "a saved trace, a job folder, or another profiler's file"
-_MOST_JOINED_BYTES = 1 << 30
 
 
 def find(path: str) -> list[Path]:
@@ -54,7 +59,7 @@ def open_one_of(found: list[Path], path: str, rank: int | None) -> Tables | Piec
 def _open_process(traces: list[Path]) -> Tables | Pieces:
     """Traces that `are_one_process`. Joining them needs all their rows in memory."""
     sizes = {trace: loaded_bytes(trace) for trace in traces}
-    if sum(sizes.values()) <= _MOST_JOINED_BYTES:
+    if sum(sizes.values()) <= JOINED_BYTES:
         return load_joined(traces)
     largest = max(traces, key=sizes.__getitem__)
     for trace in traces:
@@ -65,7 +70,12 @@ def _open_process(traces: list[Path]) -> Tables | Pieces:
 
 def _open_rank(found: list[Path], path: str, rank: int) -> Tables | Pieces:
     """All the cycles of one rank, from whichever files hold them."""
-    possible = [trace for trace in found if len(found) == 1 or _may_hold(trace, rank)]
+    possible = [
+        trace
+        for group in by_process(found)
+        if len(found) == 1 or any(_may_hold(each, rank) for each in group)
+        for trace in group
+    ]
     with suppress(TraceFormatError):
         if are_one_process(possible):
             return _open_process(possible)

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -28,6 +28,10 @@ WHOLE_BYTES = 64 << 20
 """A saved trace whose rows take no more memory than this is read at once."""
 WHOLE_TEXT_BYTES = 1 << 30
 """So is another profiler's file with no more text than this, or than there is free memory."""
+JOINED_BYTES = 1 << 30
+"""The commands join a process's traces, which needs all their rows in memory, up to this size."""
+_LONGEST_PID = 7
+"""In digits. The name of a journal's trace ends in a longer number."""
 _LEAST_MEMORY_SHARE = 0.15
 """Importing a file takes at least this share of its text's size."""
 
@@ -64,7 +68,7 @@ def load(
 
 
 def are_one_process(traces: list[Path]) -> bool:
-    """Whether these are several traces that `run` saved of one process, one after another."""
+    """Whether these are several traces that `run` saved of one process, and no copies."""
     if len(traces) < 2 or not traces[0].is_dir():
         return False
     # Names are looked at first, as a job can have thousands of manifests.
@@ -76,12 +80,30 @@ def are_one_process(traces: list[Path]) -> bool:
     if not all(numbered.fullmatch(t.name) and t.parent == folder and t.is_dir() for t in traces):
         return False
     infos = sorted(map(read_info, traces), key=lambda info: (info.start or 0, info.end or 0))
-    return all(
+    # An agent's trace begins before that of the library which stood in for it has ended.
+    return len({info.rank for info in infos} - {None}) <= 1 and all(
         one.pid
         and (one.host, one.pid) == (later.host, later.pid)
-        and (one.end or 0) <= (later.start or 0)
+        and ((one.end or 0) <= (later.start or 0) or one.start != later.start)
         for one, later in pairwise(infos)
     )
+
+
+def by_process(traces: list[Path]) -> Iterator[list[Path]]:
+    """The traces, with those together that `are_one_process`."""
+    # A process may learn its rank only after it has begun a trace.
+    places = [trace.with_name(re.sub(r"^rank\d+-(?=.)", "", trace.name)) for trace in traces]
+    groups: dict[Path, list[Path]] = {}
+    known = set(places)
+    for trace, place in zip(traces, places, strict=True):
+        stem, _, number = place.name.rpartition("-")
+        is_further = stem and (place.with_name(stem) in known or len(number) > _LONGEST_PID)
+        groups.setdefault(place.with_name(stem) if is_further else place, []).append(trace)
+    for group in groups.values():
+        is_one = False
+        with suppress(TraceFormatError):  # Reading them one by one names the damage.
+            is_one = are_one_process(group)
+        yield from [group] if is_one else ([trace] for trace in group)
 
 
 def load_joined(traces: list[Path], **choices: Any) -> Tables:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cuda_monitor.recording.instruments import nvtx
 from cuda_monitor.recording.interrupts import run_uninterrupted
-from cuda_monitor.recording.session import session
+from cuda_monitor.recording.session import inherited, session
 
 
 def listen(on: bool = True) -> None:
@@ -27,5 +27,6 @@ def listen(on: bool = True) -> None:
             graph.replay()
     """
     if on:
+        inherited.wait_for_agent()
         nvtx.route_to_cupti()
     run_uninterrupted(lambda: session.current().listen(on))

@@ -33,7 +33,7 @@ from cuda_monitor.recording.interrupts import (
     run_uninterrupted,
 )
 from cuda_monitor.recording.selection import NOTHING, Selection
-from cuda_monitor.recording.session import session
+from cuda_monitor.recording.session import inherited, session
 from cuda_monitor.recording.session.member import Member
 from cuda_monitor.recording.session.window_ending import WindowEnding
 from cuda_monitor.recording.streamer import Streamer
@@ -125,6 +125,8 @@ class Recording:
     def start(self, owner: object) -> None:
         """Record until `stop`, or until `owner` is collected. Call `abandon` if this raises."""
         _log.debug("Starting a recording.")
+        if inherited.IS_POSSIBLE:
+            inherited.wait_for_agent()
         run_uninterrupted(self._join)
         for instrument in self._instruments:
             if instrument.start is not None:
@@ -166,7 +168,6 @@ class Recording:
             self.member.detach_obstacle = next(filter(None, obstacles), None)
             self._builder = BatchBuilder(self._instruments, self._began, options.max_memory)
             self._session.join(self.member)
-            self._batch_began = max(self._began, self.member.inherited_at)
 
     def _undo_start(self) -> None:
         _log.debug("Undoing a start.")

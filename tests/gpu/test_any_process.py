@@ -167,7 +167,7 @@ def test_an_extension_that_keeps_the_gil_loses_nothing(run, extension):
         early, late = sorted(traces, key=lambda trace: trace.kernels.start.min())
         assert_work(early)
         assert_work(late, 2)
-        assert early.info.end <= late.info.start
+        assert early.info.start < late.info.start
         assert (early.api_calls.origin_id.any(), late.api_calls.origin_id.all()) == (False, True)
 
     def handed_over_meanwhile():

@@ -1,1 +1,1 @@
-# The pool is used from Cython alone: see pool.pxd.
+# This is used from Cython alone: see import_table.pxd.

@@ -72,6 +72,9 @@ void take_buffer_back(CUcontext context, uint32_t stream, uint8_t *data, size_t 
     if (agent) agent->take_buffer_back(context, stream, data, size, filled);
 }
 
+/* In a forked child, the thread that held the lock is gone. */
+void unlock_buffers(void) { pthread_mutex_init(&lending, NULL); }
+
 /* The shape of the record at an offset, or null if there is no whole record of a known kind. */
 static const RecordShape *shape_at(const Buffer *buffer, size_t at, size_t end, uint32_t *word) {
     *word = at < end ? atomic_load((_Atomic uint32_t *)(buffer->data + at)) : 0;
@@ -100,7 +103,8 @@ static Buffer *oldest_lent_buffer(void) {
     return oldest;
 }
 
-/* From now on, all of CUPTI's calls go to the agent. It learns which records have been spooled. */
+/* From now on, all of CUPTI's calls go to the agent. It learns which records have been spooled,
+ * and the names that were noted for them. */
 void give_buffers_to(const Successor *agent) {
     pthread_mutex_lock(&lending);
     for (Buffer *buffer; (buffer = oldest_lent_buffer()); buffer->state = GIVEN_AWAY) {
@@ -108,8 +112,12 @@ void give_buffers_to(const Successor *agent) {
         size_t count = 0;
         uint32_t word;
         for (size_t at = 0; (shape = shape_at(buffer, at, buffer->filled, &word));
-             at += shape->size)
+             at += shape->size) {
             buffer->progress[count++] = buffer->progress[at / ALIGNMENT] == COPIED;
+            uint32_t id = *(uint32_t *)(buffer->data + at + shape->correlation);
+            const char *name = shape->correlation ? launched_name(id) : NULL;
+            if (name) agent->note_name(id, name);
+        }
         agent->adopt_buffer(agent->user_data, buffer->data, BUFFER_BYTES, buffer->progress, count);
     }
     successor = agent;

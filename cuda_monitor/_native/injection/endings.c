@@ -122,11 +122,5 @@ void guard_endings(void) {
     redirect_endings();
 }
 
-/* The agent puts off only those signals that have their default action. */
-void release_signals(void) {
-    for (size_t i = 0; i < COUNT(signals); i++) {
-        struct sigaction action;
-        if (!sigaction(signals[i], NULL, &action) && action.sa_handler == on_signal)
-            signal(signals[i], SIG_DFL);
-    }
-}
+/* The agent takes this handler for a signal's default action, and puts its own in its place. */
+EXPORTED void *cuda_monitor_signal_handler(void) { return on_signal; }

@@ -16,7 +16,6 @@ EXPORTED void cuda_monitor_hand_over(const Successor *agent) {
     end_for_successor(&kept);
     discard_write_signals(before);
     is_standing_in = false;
-    release_signals();
 }
 
 /* These tell the agent what it takes over. */

@@ -54,6 +54,7 @@ typedef struct {
     CUpti_BuffersCallbackCompleteFunc take_buffer_back;
     void (*adopt_buffer)(void *user_data, uint8_t *data, size_t size, const uint8_t *is_taken,
                          size_t count);
+    void (*note_name)(uint32_t correlation, const char *name);
 } Successor;
 
 /* entry.c */
@@ -133,6 +134,7 @@ void spool_calls(void);
 void lend_buffer(uint8_t **data, size_t *size, size_t *most_records);
 void take_buffer_back(CUcontext, uint32_t stream, uint8_t *data, size_t size, size_t filled);
 extern atomic_size_t buffers_returned;
+void unlock_buffers(void);
 void close_buffers(void);
 void give_buffers_to(const Successor *);
 bool has_unfinished_work(void);
@@ -187,7 +189,6 @@ void redirect_calls(const Redirection *);
 
 void redirect_endings(void);
 void guard_endings(void);
-void release_signals(void);
 
 /* handover.c */
 

@@ -88,7 +88,7 @@ EXPORTED void cuda_monitor_start_early(int is_before_driver) {
 
 /* A monitor calls this without the GIL before it uses CUPTI, which the agent must take first. */
 EXPORTED void cuda_monitor_wait_for_agent(void) {
-    if (claim == BY_LIBRARY_FOR_NOW) cuda_monitor_start_early(false);
+    if (claim == BY_LIBRARY_FOR_NOW || is_standing_in) cuda_monitor_start_early(false);
 }
 
 /* The subscription that the agent is to take over, if there is one. */

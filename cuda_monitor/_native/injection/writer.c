@@ -168,7 +168,10 @@ static void *await_captures(void *unused) {
 }
 
 /* A forked child has no writing thread, and a flush would hang there. */
-static void in_forked_child(void) { is_over = true; }
+static void in_forked_child(void) {
+    is_over = true;
+    unlock_buffers();
+}
 
 /* False, with `errno` set, if there is no spool. Any other failure can be noted there. */
 bool start_recording(bool spools_failure) {

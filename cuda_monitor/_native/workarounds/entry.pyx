@@ -43,6 +43,9 @@ cdef extern from "cupti_callbacks.h":
         void* graphExec
 
 
+ctypedef void (*NativeStep)(void*) noexcept nogil
+
+
 cdef enum:
     DRIVER_CALLS = 2048
 
@@ -428,10 +431,15 @@ cdef class Workarounds:
         self.guards_flushes = True
         atomic_add(&flush_guards, 1)
 
-    def note_switching(self, bint is_beginning):
-        """Keep CUPTI's worker and `flush_aside` from flushing while kinds change, or let them."""
+    def note_switching(self, bint is_beginning, size_t function=0, size_t argument=0):
+        """Keep CUPTI's worker and `flush_aside` from flushing while kinds change, or let them.
+
+        A native `function` is called first, with no wait for the GIL in between.
+        """
         global switches_under_way
         with nogil:
+            if function:
+                (<NativeStep>function)(<void*>argument)
             pthread_mutex_lock(&flushing_aside)
             switches_under_way += 1 if is_beginning else -1
             pthread_mutex_unlock(&flushing_aside)

@@ -1,1 +1,1 @@
-# The pool is used from Cython alone: see pool.pxd.
+NOTE_NAME: int

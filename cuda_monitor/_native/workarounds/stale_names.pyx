@@ -91,3 +91,6 @@ cdef const char* launched_name(uint32_t correlation_id) noexcept nogil:
     """The name that was noted for a launch, or null."""
     cdef size_t entry = atomic_get(&recent[correlation_id % RECENT_CALLS])
     return copies + <uint32_t>entry if entry >> 32 == correlation_id and <uint32_t>entry else NULL
+
+
+NOTE_NAME = <size_t>note_name

@@ -294,11 +294,16 @@ def release():
             end_by(fatal_signal)
 
 
-def intercept(int number, bint even_if_handled):
-    """Stand in for a signal's default action, or in front of its handler. An ignored one stays."""
+def intercept(int number, bint even_if_handled, size_t stand_in):
+    """Stand in for a signal's default action, or in front of its handler. An ignored one stays.
+
+    The handler at the address `stand_in` counts as the default action.
+    """
     cdef sigaction_t action
     if sigaction(number, NULL, &action):
         raise ValueError(f"{number} is not a signal")
+    if <size_t>action.sa_handler == stand_in:
+        action.sa_handler = SIG_DFL
     if action.sa_handler == SIG_IGN or is_installed(number):
         return
     if action.sa_handler != SIG_DFL and not even_if_handled:

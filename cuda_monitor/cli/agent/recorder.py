@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import importlib
+import math
 import os
 import signal
 import socket
@@ -24,7 +25,7 @@ from cuda_monitor.cupti import library
 from cuda_monitor.recording.interrupts import has_green_threads
 from cuda_monitor.recording.monitor import Monitor
 from cuda_monitor.recording.recording import EXIT_TIMEOUT, Recording
-from cuda_monitor.recording.session import other_profilers, session
+from cuda_monitor.recording.session import inherited, other_profilers, session
 
 if TYPE_CHECKING:
     from cuda_monitor.cli.agent.saver import BatchSaver
@@ -151,7 +152,8 @@ class _ProcessRecorder:
             if self._settings.duration and injection.has_stood_in() and driver.has_context():
                 self._seconds_used = injection.traced_seconds()
             if delay <= 0:
-                self._begin(late=late)
+                with inherited.taking_over(session.current().lock):
+                    self._begin(late=late)
                 if may_be_outrun and self._saver is not None and driver.has_context():
                     self._was_outrun = True
                     self._saver.note(EARLY_CONTEXT)
@@ -245,7 +247,8 @@ class _ProcessRecorder:
             raise Error("gevent or eventlet replaced its threads first. Patch before using CUDA.")
         settings = self._settings
         options: dict[str, Any] = dict(settings.watch)
-        if settings.folder is not None:
+        # Even with no time left, CUPTI is taken over, so that the program can have it afterwards.
+        if settings.folder is not None and self._seconds_used < (settings.duration or math.inf):
             from cuda_monitor.cli.agent.saver import BatchSaver
 
             on_failure = partial(self._report, "goes on without saving its trace")

@@ -21,6 +21,7 @@ from cuda_monitor.cli.agent._termination import (
     wait_for_failed_exec,
     wants_save,
 )
+from cuda_monitor.cli.agent.bootstrap._cuda_monitor_triggers import injection
 
 __all__ = [
     "EXIT_HOOK",
@@ -91,15 +92,15 @@ def _is_own_pool(sender: int) -> bool:
 def _intercept_signals() -> None:
     """Install the native handler now, and again whenever the program replaces it from Python."""
     builtin: Any = sys.modules["_signal"]
-    set_handler = builtin.signal
+    set_handler, stand_in = builtin.signal, injection.signal_handler()
 
     @wraps(set_handler)
     def set_handler_and_intercept(number: int, handler: object, /) -> object:
         previous = set_handler(number, handler)
         if number in SIGNALS:
-            _termination.intercept(number, number in _REQUESTS_TO_END)
+            _termination.intercept(number, number in _REQUESTS_TO_END, stand_in)
         return previous
 
     builtin.signal = set_handler_and_intercept
     for number in SIGNALS:
-        _termination.intercept(number, number in _REQUESTS_TO_END)
+        _termination.intercept(number, number in _REQUESTS_TO_END, stand_in)

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -20,14 +19,13 @@ from cuda_monitor.analysis.rank_profile import Profile, profile
 from cuda_monitor.analysis.ranks import find_unnamed_collectives
 from cuda_monitor.analysis.ranks.processes import JobProcess
 from cuda_monitor.analysis.ranks.shelf import shelve
-from cuda_monitor.formats.loading import are_one_process, load_joined, loaded_bytes
+from cuda_monitor.formats.loading import JOINED_BYTES, by_process, load_joined, loaded_bytes
 from cuda_monitor.tables import Tables, schema
 
 KINDS = (*schema.GPU_TABLES, *schema.HOST_TABLES, "collectives")
 HANG_DUMP = re.compile(r"-hang(\.zip)?$")
-_LONGEST_PID = 7
-"""In digits. The name of a journal's trace ends in a longer number."""
-_MOST_JOINED_BYTES = 256 << 20
+_JOINED_BYTES = JOINED_BYTES // 4
+"""That is for one process, and several are read at once."""
 
 
 class TraceFile(NamedTuple):
@@ -75,27 +73,17 @@ def trace_files(traces: Sequence[Path]) -> list[TraceFile]:
     paths = [trace.absolute() for trace in traces]
     folder = os.path.commonpath([path.parent for path in paths])
     files = []
-    for path, *further in _by_process(paths):
+    for path, *further in _joinable(paths):
         name = str(path.relative_to(folder)).encode(errors="backslashreplace").decode()
         files.append(TraceFile(path, name, further=further))
     return files
 
 
-def _by_process(traces: list[Path]) -> Iterator[list[Path]]:
+def _joinable(traces: list[Path]) -> Iterator[list[Path]]:
     """Those of one process go together, unless they are large: then they count as its cycles."""
-    groups: dict[Path, list[Path]] = {}
-    known = set(traces)
-    for trace in traces:
-        stem, _, number = trace.name.rpartition("-")
-        is_further = stem and (trace.with_name(stem) in known or len(number) > _LONGEST_PID)
-        groups.setdefault(trace.with_name(stem) if is_further else trace, []).append(trace)
-    for group in groups.values():
-        is_joined = False
-        with suppress(Error):  # Reading them one by one names the damage.
-            is_joined = (
-                are_one_process(group) and sum(map(loaded_bytes, group)) <= _MOST_JOINED_BYTES
-            )
-        yield from [group] if is_joined else ([trace] for trace in group)
+    for group in by_process(traces):
+        is_small = len(group) == 1 or sum(map(loaded_bytes, group)) <= _JOINED_BYTES
+        yield from [group] if is_small else ([trace] for trace in group)
 
 
 def read_job(

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from cuda_monitor.analysis import attribution, workers
-from cuda_monitor.analysis.columns import Column, group, has, rows_of, where
+from cuda_monitor.analysis.columns import Column, column, group, has, rows_of, where
 from cuda_monitor.analysis.intervals import Intervals
 from cuda_monitor.tables import Rows, Tables, concat, schema
 
@@ -43,7 +43,7 @@ def merge(processes: Sequence[Tables]) -> Tables:
         return processes[0]
     processes = [_with_hosts_scopes(process) for process in processes]
     for space in _ID_SPACES:
-        _keep_apart(processes, space)
+        _keep_apart([[process] for process in processes], space)
     merged = concat(processes)
     return replace(merged, info=replace(merged.info, pid=None, rank=None))
 
@@ -57,23 +57,28 @@ def join_cycles(cycles: Sequence[Tables]) -> Tables:
     if len(cycles) == 1:
         return cycles[0]
     for space, (table, name) in _DEFINITIONS.items():
-        if _are_defined_twice(cycles, table, name):
-            _keep_apart(cycles, space)
+        _keep_apart(_sharing_ids(cycles, table, name), space)
     joined, spans = concat(cycles), [(c.info.start or 0, c.info.end or 0) for c in cycles]
     recorded = Intervals.union(*np.array([span for span in spans if all(span)]).reshape(-1, 2).T)
     gaps = rows_of(start=recorded.end[:-1], end=recorded.start[1:])
     return replace(joined, context={**joined.context, schema.UNRECORDED: gaps})
 
 
-def _are_defined_twice(cycles: Sequence[Tables], table: str, name: str) -> bool:
-    """Without any calls, it cannot be told whether correlation ids are."""
+def _sharing_ids(cycles: Sequence[Tables], table: str, name: str) -> list[list[Tables]]:
+    """Runs of cycles in which no id is defined twice."""
     found = [each.context if table in schema.ORIGIN_TABLES else each.arrays for each in cycles]
-    tables = [own[table] for own in found if table in own and has(own[table], name)]
-    if table == "api_calls" and not any(map(len, tables)):
-        return True
-    ids = np.concatenate([np.zeros(0, np.uint64), *(np.unique(rows[name]) for rows in tables)])
-    ids = ids[ids != 0]
-    return len(np.unique(ids)) < len(ids)
+    defined = [column(own.get(table, np.empty(0)), name, np.uint64) for own in found]
+    if table == "api_calls" and not any(map(len, defined)):
+        return [[cycle] for cycle in cycles]  # Without calls, that cannot be told.
+    runs: list[list[Tables]] = [[]]
+    taken = np.zeros(0, np.uint64)
+    for cycle, ids in zip(cycles, defined, strict=True):
+        if np.isin(ids[ids != 0], taken).any():
+            runs.append([])
+            taken = taken[:0]
+        runs[-1].append(cycle)
+        taken = np.append(taken, ids)
+    return runs
 
 
 def _columns(process: Tables, space: str) -> Iterator[Column]:
@@ -83,17 +88,17 @@ def _columns(process: Tables, space: str) -> Iterator[Column]:
                 yield rows[name]
 
 
-def _keep_apart(processes: Sequence[Tables], space: str) -> None:
+def _keep_apart(sharers: Sequence[Sequence[Tables]], space: str) -> None:
     taken = np.zeros(0, np.uint64)
-    for process in processes:
-        columns = list(_columns(process, space))
-        ids = np.concatenate([taken[:0], *(column[group(column)[1]] for column in columns)])
+    for traces in sharers if len(sharers) > 1 else ():
+        columns = [each for trace in traces for each in _columns(trace, space)]
+        ids = np.concatenate([taken[:0], *(each[group(each)[1]] for each in columns)])
         ids = ids[ids != 0]
         if np.isin(ids, taken).any():
             offset = taken.max()
             ids += offset
-            for column in columns:
-                column[column != 0] += offset.astype(column.dtype)
+            for each in columns:
+                each[each != 0] += offset.astype(each.dtype)
         taken = np.concatenate([taken, ids])
 
 

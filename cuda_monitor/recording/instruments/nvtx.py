@@ -88,7 +88,7 @@ class NvtxInstrument(Instrument):
         """Whether a library's NVTX calls reach CUPTI. None if that cannot be told just now."""
         probe = SelectionDecoder(self.member.decoder.selection, Budget(self.member.budget.limit))
         with self.session.lock, suppress(RuntimeError):  # A torch without CUDA has no NVTX.
-            if (backend := self.member.backend) is None:
+            if (backend := self.member.backend) is None or backend.is_waiting:
                 return None
             try:
                 backend.open_window(probe.native)

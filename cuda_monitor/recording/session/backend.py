@@ -66,6 +66,8 @@ class Backend(ABC):
         self.subscriber: Subscriber | None = None
         self.members: list[Member] = []
         self.has_disabled = False
+        self.is_waiting = False
+        """Whether the injected library still gets the records: see `inherited.py`."""
         self._callback = SubscriberCallback(self.queue)
         self._callbacks: Callbacks | None = None
         self._enabled: set[ActivityKind] = set()

@@ -36,8 +36,6 @@ class Member:
     was_unsubscribed: bool = False
     """Whether it has had to record without callbacks."""
     has_window_ended: bool = False
-    inherited_at: int = 0
-    """When it took over from the injected library, if it did."""
     gap: str | None = None
     """What health should say for as long as another tool has CUPTI."""
     gap_began: int = 0

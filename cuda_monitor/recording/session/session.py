@@ -84,6 +84,7 @@ class Session:
 
     def lend(self, on_recall: Callable[[], object]) -> None:
         """Leave CUPTI to the caller until `take_back`. Who needs it sooner calls `on_recall`."""
+        inherited.wait_for_agent()
         self._require_cupti()
         with self.lock:
             other_profilers.intercept_kineto()
@@ -163,8 +164,6 @@ class Session:
     # Starting
 
     def _require_cupti(self) -> None:
-        if inherited.IS_POSSIBLE:
-            inherited.wait_for_agent()
         library.load()
         if self._forked_while_attached:
             raise UnavailableError(

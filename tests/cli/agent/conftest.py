@@ -6,6 +6,7 @@ from textwrap import dedent
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor.cupti._enums import CallbackDomain, ResourceCallback
 from tests.cli.support import write
 from tests.standin import build
 
@@ -110,6 +111,13 @@ def extension(tmp_path_factory):
         void hang(void) {{ standin_call({LAUNCH}, "hang", "hang", 1); }}
         void work_and_hang(void) {{ work(NULL), hang(); }}
         void work_and_sleep(int seconds) {{ work(NULL), sleep(seconds); }}
+        void standin_notify(int, int);
+        void hang_with_a_stale_name(void) {{
+            cuInit(0);
+            standin_notify({CallbackDomain.RESOURCE:d},
+                           {ResourceCallback.MODULE_UNLOAD_STARTING:d});
+            standin_call({LAUNCH}, "fresh", "stale", 1);
+        }}
         /* Waits until `run` has made a trace of a journal. */
         void wait_for_journal(void) {{
             glob_t found;

@@ -88,10 +88,65 @@ def test_work_that_is_unfinished_at_the_hand_over_holds_nothing_back(
     assert (done.stdout, both.health.incomplete) == ("1\n", incomplete)
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"), [("os.kill(os.getpid(), 15)", 143), ("ctypes.PyDLL(None).exit(3)", 3)]
+)
+@pytest.mark.parametrize("step", ["Streamer.start", "roster.join", "InheritedBackend.take_over"])
+def test_an_ending_at_any_step_of_the_hand_over_loses_nothing(
+    run_shell, with_torch, extension, tmp_path, step, ending, status
+):
+    with_torch(f"""
+        from cuda_monitor.cli.agent import roster
+        from cuda_monitor.recording.session.inherited import InheritedBackend
+        from cuda_monitor.recording.streamer import Streamer
+        original, is_there = {step}, threading.Event()
+        {step} = lambda *arguments: (is_there.set(), time.sleep(1), original(*arguments))
+        threading.Thread(target=lambda: (is_there.wait(), launch(), {ending})).start()
+        {extension}.work()
+        time.sleep(30)
+    """)
+    done, _ = run_shell("$PYTHON main.py; echo $?", STANDIN_NO_CONTEXT="1")
+    assert (done.stdout, counts(cm.load(tmp_path / "job"))) == (
+        f"{status}\n",
+        {"right": 1, "left": 1},
+    )
+
+
+def test_a_kernel_that_is_handed_over_unfinished_keeps_its_noted_name(
+    run_shell, with_torch, extension, tmp_path
+):
+    with_torch(f"""
+        from tests.standin.gpu import Gpu
+        {BESIDE_A_THREAD}
+        {extension}.hang_with_a_stale_name()
+        Gpu().release()
+    """)
+    run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1", STANDIN_CUPTI_VERSION=130001)
+    assert counts(cm.load(tmp_path / "job")) == {"fresh": 1}
+
+
+def test_a_process_that_learns_its_rank_late_is_read_as_one(cli, tmp_path):
+    for rank in range(2):
+        for name, known, start in ("host", None, 0), (f"rank{rank}-host", rank, 90):
+            builder = Builder(
+                host="host", pid=7 + rank, rank=known, start=T0 + start, end=T0 + start + 100
+            )
+            builder.kernel("work", start + 20, start + 21)
+            formats.save(builder.tables(), tmp_path / f"job/{name}-{7 + rank}")
+    assert "other process" not in cli("report", "job").out
+    assert cli("export", "job", "one.zip", "--rank", 1).code == 0
+    assert counts(cm.load("one.zip")) == {"work": 2}
+
+
+def test_not_listening_starts_no_agent(run_shell, with_torch):
+    with_torch("import cuda_monitor as cm; cm.listen(False); print('pyarrow' in sys.modules)")
+    assert run_shell("$PYTHON main.py")[0].stdout == "False\n"
+
+
 def test_the_time_that_the_library_recorded_counts_against_a_duration(
     run_shell, with_torch, extension
 ):
-    with_torch(f"{BESIDE_A_THREAD}; {extension}.work_and_sleep(2); time.sleep(0.7); launch()")
+    with_torch(f"{BESIDE_A_THREAD}; {extension}.work_and_sleep(2); launch()")
     _, (trace,) = run_shell("$PYTHON main.py", "--duration=1.5", STANDIN_NO_CONTEXT="1")
     assert counts(trace) == {"right": 1}
 
@@ -198,7 +253,7 @@ def test_of_traces_that_are_too_large_to_join_the_largest_is_read(
         for at in range(start, start + count):
             builder.kernel(name, at + 20, at + 21)
         formats.save(builder.tables(), tmp_path / "job" / name)
-    monkeypatch.setattr(inputs, "_MOST_JOINED_BYTES", 1)
+    monkeypatch.setattr(inputs, "JOINED_BYTES", 1)
     assert "host-7-2 is left out" in cli("export", "job", "one.zip", *options).err
     assert counts(cm.load("one.zip")) == {"host-7": 3}
 

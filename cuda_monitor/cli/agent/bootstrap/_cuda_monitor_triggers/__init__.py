@@ -249,7 +249,12 @@ def _watch_library(module: ModuleType) -> None:
 
 
 def _start_after(owner: ModuleType, name: str) -> None:
-    hooks.after_call(owner, [name], lambda: None if _Process.started else _start(is_early=True))
+    def start_if_attached() -> None:
+        session = sys.modules["cuda_monitor.recording.session.session"]
+        if session.current().attached and not _Process.started:
+            _start(is_early=True)
+
+    setattr(owner, name, hooks.followed(getattr(owner, name), start_if_attached))
 
 
 def _before_fork() -> None:

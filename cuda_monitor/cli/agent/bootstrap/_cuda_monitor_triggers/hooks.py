@@ -24,7 +24,7 @@ def before_call(module: ModuleType, names: Iterable[str], action: Action) -> Act
 
 def after_call(module: ModuleType, names: Iterable[str], action: Action) -> Action:
     """Like `before_call`, but as the function returns."""
-    return _at_first_call(module, names, action, _followed)
+    return _at_first_call(module, names, action, followed)
 
 
 def _at_first_call(
@@ -40,21 +40,15 @@ def _at_first_call(
         nonlocal armed
         if armed:
             armed = False
-            _set_all(module, originals)
+            vars(module).update(originals)
 
     def trip() -> None:
         if armed:  # A wrapper lives on wherever it was imported by name.
             action()
             disarm()
 
-    _set_all(module, {name: wrap(function, trip) for name, function in originals.items()})
+    vars(module).update({name: wrap(function, trip) for name, function in originals.items()})
     return disarm
-
-
-def _set_all(module: ModuleType, functions: dict[str, object]) -> None:
-    """It may be a class too."""
-    for name, function in functions.items():
-        setattr(module, name, function)
 
 
 def preceded(function: Callable[..., object], action: Action) -> Callable[..., object]:
@@ -62,7 +56,8 @@ def preceded(function: Callable[..., object], action: Action) -> Callable[..., o
     return _between(action, function, lambda: None)
 
 
-def _followed(function: Callable[..., object], action: Action) -> Callable[..., object]:
+def followed(function: Callable[..., object], action: Action) -> Callable[..., object]:
+    """A function that does `action` as it returns."""
     return _between(lambda: None, function, action)
 
 

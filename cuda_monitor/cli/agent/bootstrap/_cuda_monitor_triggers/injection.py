@@ -40,6 +40,11 @@ def traced_seconds() -> float:
     return _call("cuda_monitor_traced_ms") / 1000
 
 
+def signal_handler() -> int:
+    """The address of the library's handler, which saves and then does what the signal would."""
+    return _call("cuda_monitor_signal_handler", result="c_size_t")
+
+
 def guard_exit(hook: int) -> None:
     """Have the library call this address if C code exits. Call again after each save."""
     if PATH:
@@ -55,13 +60,15 @@ def start_early(*, is_before_driver: bool = False) -> None:
     ctypes.CDLL(PATH).cuda_monitor_start_early(is_before_driver)
 
 
-def _call(name: str, *arguments: object, otherwise: int = 0) -> int:
+def _call(name: str, *arguments: object, otherwise: int = 0, result: str = "c_int") -> int:
     """A function is looked up once, as that holds the GIL while it waits for the loader's lock."""
     if PATH and name not in _functions:
         try:
             import ctypes
 
-            _functions[name] = getattr(ctypes.PyDLL(PATH), name)
+            function = getattr(ctypes.PyDLL(PATH), name)
+            function.restype = getattr(ctypes, result)
+            _functions[name] = function
         except (ImportError, OSError):
             return otherwise
     return _functions[name](*arguments) if PATH else otherwise
