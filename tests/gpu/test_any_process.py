@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -171,8 +172,10 @@ def test_an_extension_that_keeps_the_gil_loses_nothing(run, extension):
         assert (early.api_calls.origin_id.any(), late.api_calls.origin_id.all()) == (False, True)
 
     def handed_over_meanwhile():
-        source = f"{extension}call('sync', 'work', 'linger'); call('await', 'work'); exit(3)"
-        _, (trace,) = run("--", sys.executable, "-c", source, joined=True)
+        source = f"{extension}call('sync', 'push', 'work', 'linger'); call('await', 'work', 'pop')"
+        _, (trace,) = run("--", sys.executable, "-c", source, status=0, joined=True)
+        assert len(trace.select(scope="main").kernels) == 2 * 101
+        assert Counter(trace.names(trace.ranges)) == {"main": 1, "work": 32, "inner": 32}
         assert (trace.health.ok, counts(trace)) == (True, {SAXPY: 3200, SPIN: 32}), trace.health
 
     def handed_over_in_a_crowd():

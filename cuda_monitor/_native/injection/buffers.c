@@ -177,6 +177,8 @@ static void spool_buffer(Buffer *buffer, bool is_returned, bool takes_all) {
             for (const uint32_t *offset = shape->times; *offset; offset++)
                 memset(record + *offset, 0, sizeof(uint64_t));
         }
+        if (is_standing_in && word == CUPTI_ACTIVITY_KIND_MARKER)
+            follow_marker((CUpti_ActivityMarker2 *)record, shape->size);
         replace_strings(record, shape, known);
         used += shape->size;
         count++;

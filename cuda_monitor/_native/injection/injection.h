@@ -194,6 +194,7 @@ void guard_endings(void);
 
 extern atomic_bool is_standing_in;
 extern const Successor *_Atomic successor; /* The agent, once it has taken over. */
+void follow_marker(const CUpti_ActivityMarker2 *, size_t size);
 
 /* python.c */
 

@@ -127,6 +127,7 @@ void end_for_successor(const Successor *agent) {
     give_buffers_to(agent);
     if (!is_over) {
         nap(TICK_NS / 5); /* Other threads may be about to finish a record or a logged call. */
+        spool_print("handed_over", "1");
         write_segment(true);
     }
     is_over = true;

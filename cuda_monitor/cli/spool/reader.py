@@ -54,6 +54,7 @@ class SpoolReader:
         self._info = Info(records="classic", host=os.uname().nodename)
         self._health = Health()
         self._began = self._time = 0
+        self._was_handed_over = False
 
     def has_more(self) -> bool:
         """Whether a segment is waiting."""
@@ -70,7 +71,7 @@ class SpoolReader:
         for _ in self._segments.until_caught_up():
             yield self.next_batch()
         draft = self._decoder.take()
-        draft.is_last = True
+        draft.is_last = not self._was_handed_over  # Otherwise open ranges go on in the agent's.
         if is_cut_off and not self.has_ended:
             draft.note(_CUT_OFF)
         yield self._build(draft)
@@ -109,6 +110,8 @@ class SpoolReader:
                 self._began = int(text)
             case "time" | "ending":
                 self._time, self.has_ended = int(text), name == "ending"
+            case "handed_over":
+                self._was_handed_over = True
             case "pid":
                 self._info = replace(self._info, pid=int(text))
             case "cupti_version":

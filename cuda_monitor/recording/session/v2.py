@@ -74,7 +74,9 @@ class V2Backend(Backend):
         self._ticks_before_asking -= bool(self._ticks_before_asking >= 0 and self.queue.held())
         if not self._ticks_before_asking:
             self._ticks_before_asking = -1
-            self._ask_for_layout()
+            # If the answer found no buffer, it would count as a record that the program has lost.
+            if any(16 * self.queue.pool_bytes() <= each.budget.limit for each in self.members):
+                self._ask_for_layout()
 
     def copy_held(self) -> tuple[bytes, bytes, array[int]]:
         self._ask_for_layout()

@@ -6,7 +6,7 @@ from textwrap import dedent
 import pytest
 
 import cuda_monitor as cm
-from cuda_monitor.cupti._enums import CallbackDomain, ResourceCallback
+from cuda_monitor.cupti._enums import ActivityFlag, CallbackDomain, ResourceCallback
 from tests.cli.support import write
 from tests.standin import build
 
@@ -111,7 +111,14 @@ def extension(tmp_path_factory):
         void hang(void) {{ standin_call({LAUNCH}, "hang", "hang", 1); }}
         void work_and_hang(void) {{ work(NULL), hang(); }}
         void work_and_sleep(int seconds) {{ work(NULL), sleep(seconds); }}
-        void standin_notify(int, int);
+        void standin_notify(int, int), standin_mark(int, int, const char *, int);
+        void work_in_ranges(void) {{
+            cuInit(0);
+            standin_mark({ActivityFlag.MARKER_START:d}, 1, "open", 0);
+            standin_mark({ActivityFlag.MARKER_START:d}, 2, "closed", 0);
+            work(NULL);
+            standin_mark({ActivityFlag.MARKER_END:d}, 2, NULL, 0);
+        }}
         void hang_with_a_stale_name(void) {{
             cuInit(0);
             standin_notify({CallbackDomain.RESOURCE:d},

@@ -125,6 +125,21 @@ def test_a_kernel_that_is_handed_over_unfinished_keeps_its_noted_name(
     assert counts(cm.load(tmp_path / "job")) == {"fresh": 1}
 
 
+def test_an_nvtx_range_goes_on_across_the_hand_over(run_shell, with_torch, extension, tmp_path):
+    with_torch(f"""
+        from tests.standin.gpu import Gpu
+        {BESIDE_A_THREAD}
+        {extension}.work_in_ranges()
+        launch()
+        Gpu().range_end(1)
+        launch()
+    """)
+    run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    trace = cm.load(tmp_path / "job")
+    assert list(trace.scopes(trace.kernels)) == ["open/closed", "open", ""]
+    assert list(trace.names(trace.ranges)) == ["open", "closed"]
+
+
 def test_a_process_that_learns_its_rank_late_is_read_as_one(cli, tmp_path):
     for rank in range(2):
         for name, known, start in ("host", None, 0), (f"rank{rank}-host", rank, 90):
