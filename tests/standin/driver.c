@@ -53,7 +53,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 
 /* A function's handle holds its local size, and in its lowest bit, whether it is a library's. */
 static CUresult local_size(int *size, size_t handle, int is_of_library) {
-    standin_function_questions++;
+    __atomic_add_fetch(&standin_function_questions, 1, __ATOMIC_RELAXED);
     if (!handle || (handle & 1) != is_of_library) return CUDA_ERROR_INVALID_HANDLE;
     ANSWER(*size = (handle & 0xFFFF) >> 1);
 }
