@@ -21,8 +21,13 @@ def now_ns():
 
 
 def offset_ns():
-    """What is added to the time since boot. It changes only in `follow_wall_clock`."""
+    """What is added to the time since boot. It changes only while nothing records."""
     return unix_time_of_boot()
+
+
+def set_offset(int64_t nanoseconds):
+    """Take over the clock of the injected library. Call only while nothing records."""
+    atomic_set(&boot_time, nanoseconds)
 
 
 def address():

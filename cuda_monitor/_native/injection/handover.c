@@ -45,6 +45,7 @@ EXPORTED void cuda_monitor_hand_over(const Successor *agent) {
 /* These tell the agent what it takes over. */
 
 EXPORTED int cuda_monitor_has_stood_in(void) { return is_standing_in || successor; }
+EXPORTED int64_t cuda_monitor_clock_offset(void) { return plan.boot_time; }
 EXPORTED int cuda_monitor_has_enabled(uint32_t kind) { return kind < KINDS && is_enabled[kind]; }
 EXPORTED int cuda_monitor_is_noting_names(void) { return is_noting_names; }
 EXPORTED int cuda_monitor_traced_ms(void) {

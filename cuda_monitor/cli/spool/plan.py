@@ -7,7 +7,6 @@ process has is not known here, so the plan covers every one.
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -39,10 +38,9 @@ def selection(settings: Settings) -> Selection:
 
 def write(folder: Path, settings: Settings, *, native_stacks: bool) -> Path:
     """Write the plan into the folder of the spools, for the user alone to read."""
-    boot_time = clock.now_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
     entries = [
         ("folder", folder),
-        ("boot_time", boot_time),
+        ("boot_time", clock.offset_ns()),
         ("not_before", int(settings.not_before * 1e9)),
         ("duration", min(int((settings.duration or 0) * 1e9), 1 << 62)),
         ("waits_for_profiler", int(settings.profiler_range)),

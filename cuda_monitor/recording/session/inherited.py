@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 from cuda_monitor._errors import CuptiError
 from cuda_monitor._native.buffers.held import ADOPT_BUFFER
+from cuda_monitor._native.host import clock
 from cuda_monitor._native.workarounds.stale_names import NOTE_NAME
 from cuda_monitor.cupti import Subscriber
 from cuda_monitor.cupti._enums import ActivityKind
@@ -55,6 +56,17 @@ def wait_for_agent() -> None:
     """If the library is standing in, have the agent start first. Call on the program's thread."""
     if threading.get_ident() != _agent_thread and (library := _library()):
         library.cuda_monitor_wait_for_agent()
+
+
+def adopt_clock() -> None:
+    """CUPTI keeps the library's clock, so calls and scopes must be timed by that too."""
+    if (
+        _agent_thread is not None
+        and (library := _library())
+        and library.cuda_monitor_has_stood_in()
+    ):
+        library.cuda_monitor_clock_offset.restype = ctypes.c_int64
+        clock.set_offset(library.cuda_monitor_clock_offset())
 
 
 def open_backend() -> InheritedBackend | None:

@@ -68,6 +68,8 @@ class Session:
         with self.lock:
             if not self._members and not self._backends:
                 clock.follow_wall_clock()
+                if inherited.IS_POSSIBLE:
+                    inherited.adopt_clock()
 
     def listen(self, on: bool) -> None:
         """Whether to follow the capture of graphs even while nothing is recorded."""

@@ -112,6 +112,13 @@ def extension(tmp_path_factory):
         void work_and_hang(void) {{ work(NULL), hang(); }}
         void work_and_sleep(int seconds) {{ work(NULL), sleep(seconds); }}
         void standin_notify(int, int), standin_mark(int, int, const char *, int);
+        void work_in_tight_ranges(void) {{
+            for (int id = 1; id <= 200; id++) {{
+                standin_mark({ActivityFlag.MARKER_START:d}, id, "tight", 0);
+                standin_call({LAUNCH}, "right", "right", 0);
+                standin_mark({ActivityFlag.MARKER_END:d}, id, NULL, 0);
+            }}
+        }}
         void work_in_ranges(void) {{
             cuInit(0);
             standin_mark({ActivityFlag.MARKER_START:d}, 1, "open", 0);

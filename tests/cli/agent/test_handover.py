@@ -140,6 +140,22 @@ def test_an_nvtx_range_goes_on_across_the_hand_over(run_shell, with_torch, exten
     assert list(trace.names(trace.ranges)) == ["open", "closed"]
 
 
+@pytest.mark.parametrize("step_ns", [0, 500_000])
+def test_calls_and_ranges_have_one_clock_after_the_hand_over(
+    run_shell, with_torch, extension, step_ns
+):
+    """CUPTI times the ranges by the library's clock, even if the wall clock has stepped since."""
+    with_torch(f"""
+        from cuda_monitor._native.host import clock
+        clock.follow_wall_clock = lambda: clock.set_offset(clock.offset_ns() + {step_ns})
+        {BESIDE_A_THREAD}
+        torch.is_available()
+        {extension}.work_in_tight_ranges()
+    """)
+    _, (trace,) = run_shell("$PYTHON main.py", STANDIN_NO_CONTEXT="1")
+    assert list(trace.scopes(trace.kernels)) == ["tight"] * 200
+
+
 def test_a_process_that_learns_its_rank_late_is_read_as_one(cli, tmp_path):
     for rank in range(2):
         for name, known, start in ("host", None, 0), (f"rank{rank}-host", rank, 90):
