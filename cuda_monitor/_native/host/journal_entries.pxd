@@ -33,7 +33,6 @@ cdef struct Entry:
 cdef bint add_chunk(
     Segment* segment, const char* name, const void* data, size_t size
 ) noexcept nogil
-cdef bint add_number(Segment* segment, const char* name, int64_t number) noexcept nogil
 cdef void follow(Decoder source, ScopeLog scopes, table_roles, int64_t began) except *
 cdef void unfollow() noexcept
 cdef void copy_new_rows() noexcept nogil

@@ -63,10 +63,11 @@ class Journal:
     def __init__(self, settings: Settings, recording: Recording) -> None:
         self._folder = folder_of(settings)
         decoder = recording.member.decoder
-        self._tables = {
+        tables = {
             table: [sorted(choice.kinds), sorted(choice.columns)]
             for table, choice in decoder.selection.tables.items()
         }
+        self._tables = json.dumps(tables).encode()
         roles = [_role(table) for table in decoder.published_tables]
         info = recording.info()
         assert info.start is not None
@@ -98,7 +99,7 @@ class Journal:
     def _description(self, info: Info, *, is_in_range: bool) -> tuple[bytes, bytes]:
         chunks = {
             "manifest": Manifest(info, Health(), {}).encode(),
-            "tables": json.dumps(self._tables).encode(),
+            "tables": self._tables,
             "type_names": json.dumps(torch_layout.type_names).encode(),
             "is_in_range": json.dumps(is_in_range).encode(),
         }

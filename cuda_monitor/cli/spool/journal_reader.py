@@ -72,7 +72,7 @@ class JournalReader:
         before = [each for each in earlier if each._next_entry == here]
         has_news = bool(before) and self._earlier_ranges.add(before[0]._open_ranges)
         # The scopes that are open at the end of an entry which was taken go on in the next.
-        is_last &= self._next_entry is None
+        is_last &= not self._is_taken
         if is_last or has_news:
             yield self._batch(is_last=is_last)
 
