@@ -29,7 +29,7 @@ class Monitor:
         output: A folder that the rows are streamed to, for `load`.
         overwrite: Whether `output` may replace an earlier trace.
         max_memory: The bytes that buffers and waiting rows may take. Past that, rows go to a
-            temporary file or, if `output` or `on_batch` has fallen behind, are dropped and counted.
+            temporary file.
         on_batch: A function that a background thread calls with each batch, as a `Trace`.
         interval: The seconds between batches, for `output` and `on_batch`.
 
@@ -39,7 +39,7 @@ class Monitor:
         print(monitor.trace.summary())
     """
 
-    _waits_for_cupti = False
+    _is_always_on = False
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Monitor:
         chosen = selection.parse(kinds)
         self._label = repr(kinds) if isinstance(kinds, str) else ", ".join(chosen.tables)
         self._options = RecordingOptions(
-            chosen, int(max_memory), output, overwrite, on_batch, interval, self._waits_for_cupti
+            chosen, int(max_memory), output, overwrite, on_batch, interval, self._is_always_on
         )
         self._recording: Recording | None = None
         self._starting = threading.Lock()
@@ -150,7 +150,7 @@ class Monitor:
 class AlwaysOnMonitor(Monitor):
     """The monitor under a `Watch`. If another tool has CUPTI, it waits rather than raises."""
 
-    _waits_for_cupti = True
+    _is_always_on = True
 
     def prepare_sampling(self) -> None:
         """Call before a start, to be able to use `trace_work`."""

@@ -18,7 +18,7 @@ from cuda_monitor._native.host import clock
 from cuda_monitor._support import warn
 from cuda_monitor.cupti import _driver, library
 from cuda_monitor.recording import instruments, process
-from cuda_monitor.recording.batches import held, spill
+from cuda_monitor.recording.batches import held
 from cuda_monitor.recording.batches.builder import BatchBuilder, SelectionDecoder
 from cuda_monitor.recording.batches.draft import Draft
 from cuda_monitor.recording.instruments import nvtx
@@ -39,6 +39,7 @@ from cuda_monitor.recording.session.window_ending import WindowEnding
 from cuda_monitor.recording.streamer import Streamer
 from cuda_monitor.tables import Health, Info, Tables, concat
 from cuda_monitor.tables.health import SAMPLED
+from cuda_monitor.tables.info import with_reservations
 from cuda_monitor.trace import Trace
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class RecordingOptions:
     overwrite: bool
     on_batch: Callable[[Trace], object] | None
     interval: float
-    waits_for_cupti: bool
+    is_always_on: bool
     is_sampled: bool = False
 
 
@@ -78,13 +79,12 @@ class Recording:
         self._options = options
         self._pid = os.getpid()
         self._session = session.current()
-        has_consumer = options.output is not None or options.on_batch is not None
-        self.budget = Budget(options.max_memory, None if has_consumer else _spill_folder())
-        self.budget.allow_spilling(spill.ALLOWANCE_STEP)
+        # A watch takes each batch into memory, and must not fill a disk over days.
+        self.budget = Budget(options.max_memory, None if options.is_always_on else _spill_folder())
         selection = options.selection
         decoder = SelectionDecoder(NOTHING, self.budget)
         self.member = Member(
-            selection, self.budget, decoder, options.waits_for_cupti, options.is_sampled
+            selection, self.budget, decoder, options.is_always_on, options.is_sampled
         )
         self._began = self._batch_began = 0
         self._instruments: list[instruments.Instrument] = []
@@ -265,10 +265,10 @@ class Recording:
             with self._session.flushed(member) as backend:
                 now = clock.now_ns()
                 still_held = backend.queue.held(member.decoder.native) if backend else []
-                draft = member.decoder.take()
+                draft = member.decoder.take(now)
                 # This is read after the rows: their calls may have filled any buffer up to here.
                 buffers = range(first_buffer, backend.queue.next_serial() if backend else 0)
-                draft.now, draft.is_last = now, self._has_left
+                draft.is_last = self._has_left
                 draft.has_v2_records = member.records == "v2"
                 if member.gap:
                     member.note(member.gap)
@@ -301,13 +301,8 @@ class Recording:
 
     def _info_of(self, batch: Tables, draft: Draft) -> Info:
         info, (names, workers) = self.info(), process.threads(process.thread_ids(batch))
-        devices = tuple(
-            replace(device, reservations=draft.reservations.get(device.id, ()))
-            for device in info.devices
-        )
-        return replace(
-            info, devices=devices, end=draft.now, thread_names=names, worker_threads=workers
-        )
+        info = with_reservations(info, draft.reservations)
+        return replace(info, end=draft.now, thread_names=names, worker_threads=workers)
 
     # Stopping
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -67,3 +67,12 @@ class Info:
     """How many ranks the job has, if the source says."""
     program: str | None = None
     """The script that was recorded, such as `train.py`."""
+
+
+def with_reservations(info: Info, by_device: Mapping[int, Iterable[Reservation]]) -> Info:
+    """The info with these added to its devices' own."""
+    devices = []
+    for device in info.devices:
+        both = (*device.reservations, *by_device.get(device.id, ()))
+        devices.append(replace(device, reservations=merged_reservations(both)))
+    return replace(info, devices=tuple(devices))

@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import cuda_monitor as cm
@@ -247,3 +249,26 @@ def test_endings_are_heard_in_a_program_with_stubs_and_behind_a_wrapper(run_shel
     done, traces = run_shell("./plain; echo $?; LD_PRELOAD=./wrapper.so ./plain exec; echo $?")
     assert done.stdout == "3\n4\n"
     assert [(counts(each), each.info.finished) for each in traces] == [({"left": 1}, True)] * 2
+
+
+def test_run_keeps_no_rows_once_it_has_saved_them(program, tmp_path):
+    script = f"""
+        import numpy, tracemalloc
+        from cuda_monitor.cli import main
+        from cuda_monitor.cli.agent.saver import BatchSaver
+
+        def write(_, batch):
+            of_numpy = tracemalloc.DomainFilter(True, numpy.lib.tracemalloc_domain)
+            arrays = tracemalloc.take_snapshot().filter_traces([of_numpy]).traces
+            print(batch.api_calls.nbytes, sum(each.size for each in arrays))
+
+        BatchSaver.write = write
+        tracemalloc.start()
+        main(["run", "-qo", "job", "{program}", "init", *["threads", "pause"] * 8, *["pause"] * 5])
+    """
+    done = execute(
+        sys.executable, write(tmp_path / "main.py", script), env=build.environment(), cwd=tmp_path
+    )
+    saved, in_memory = np.loadtxt(done.stdout.splitlines()).T
+    # The last batch lets everything go, so the one before it tells.
+    assert in_memory[-2] - 4 * saved[-2] < saved.sum() / 4, done.stdout

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor.recording.monitor import AlwaysOnMonitor
 from tests.recording.support import counts, in_threads, wait_until
 from tests.standin import V2
 from tests.standin.gpu import NEVER
@@ -82,14 +83,14 @@ def test_dropped_calls_are_no_loss_to_a_monitor_that_does_not_record_calls(gpu):
 
 
 @isolated(V2)
-def test_a_stalled_consumer_cannot_break_the_bound(gpu):
+def test_a_stalled_consumer_of_a_watch_cannot_break_the_bound(gpu):
     batches, resume = [], threading.Event()
 
     def consume(batch):
         batches.append(batch)
         resume.wait()
 
-    monitor = cm.Monitor("gpu", max_memory=BOUND, on_batch=consume, interval=0.001)
+    monitor = AlwaysOnMonitor("gpu", max_memory=BOUND, on_batch=consume, interval=0.001)
     with pytest.warns(cm.MonitorWarning), monitor:
         wait_until(lambda: batches)
         gpu.launch(count=50_000)

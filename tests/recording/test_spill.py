@@ -1,11 +1,11 @@
 """Rows past the memory bound go to disk, and come back whole."""
 
-import errno
 import mmap
 import os
 import resource
 import signal
 import tempfile
+import threading
 from unittest import mock
 
 import numpy as np
@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cuda_monitor as cm
+from cuda_monitor.formats.saved import streaming
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.tables import schema
 from tests.recording.support import counts, in_threads, wait_until
@@ -66,13 +67,33 @@ def test_a_drain_of_spilled_rows_leaves_the_monitor_ready_for_more(gpu):
     assert first.health.ok and monitor.trace.health.ok
 
 
+@isolated(V2)
+def test_rows_that_wait_for_a_slow_consumer_reach_it_and_the_output(gpu, tmp_path):
+    mock.patch.object(streaming, "_MOST_PART_ROWS", 70_000).start()
+    batches, resume = [], threading.Event()
+
+    def consume(batch):
+        batches.append(batch)
+        resume.wait()
+
+    options = {"output": tmp_path / "trace", "on_batch": consume, "interval": 0.05}
+    with cm.Monitor(max_memory=BOUND, **options) as monitor:
+        gpu.launch("before")
+        wait_until(lambda: batches)
+        launch_at_a_gpu_s_pace(gpu, monitor, 200_000)
+        resume.set()
+        wait_until(lambda: batches[1:])
+        gpu.launch("after")
+    saved = cm.load(tmp_path / "trace")
+    assert counts(*batches) == counts(saved) == {"before": 1, "tiny": 200_000, "after": 1}
+    assert saved.health.ok and spill.is_mapped(batches[1].kernels)
+
+
 @pytest.mark.parametrize("cause", ["write fails", "reserve"])
 @isolated(V2)
 def test_when_the_disk_fails_rows_are_dropped_and_counted_with_a_warning_at_once(gpu, cause):
     if cause == "reserve":
-        mock.patch.object(spill, "ALLOWANCE_STEP", 10 << 20).start()
-        full = OSError(errno.ENOSPC, "full")
-        mock.patch("cuda_monitor.formats.disk.require_room", side_effect=full).start()
+        os.environ["CUDA_MONITOR_RESERVE_GB"] = "1e9"
     else:
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (12 << 20, 12 << 20))
@@ -81,7 +102,7 @@ def test_when_the_disk_fails_rows_are_dropped_and_counted_with_a_warning_at_once
         launch_at_a_gpu_s_pace(gpu, monitor, 500_000)
         wait_until(lambda: len(caught))
     trace = monitor.stop()
-    assert trace.kernels.nbytes > BOUND
+    assert (trace.kernels.nbytes > BOUND) == (cause == "write fails")
     assert 0 < trace.health.dropped == 500_000 - len(trace.kernels)
     assert (np.diff(trace.kernels.correlation_id.astype(int)) > 0).all()
 

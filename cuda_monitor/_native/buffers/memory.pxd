@@ -1,6 +1,8 @@
 cimport cython
 from libc.stdint cimport uint8_t
 
+from cuda_monitor._disk_room cimport DiskRoom
+
 cdef enum:
     # The decoder moves 16 bytes at a time, so it may touch this much past a record or a row.
     SLACK = 16
@@ -11,11 +13,10 @@ cdef class Budget:
     cdef readonly size_t limit
     cdef size_t rows
     cdef size_t pool
-    cdef readonly object spill_folder
     cdef bytes spill_template
     cdef const char* spill_name  # The same, for use without the GIL.
-    cdef size_t spill_allowance
-    cdef size_t spilled
+    cdef DiskRoom spill_room
+    cdef size_t next_spill  # After a failure, nothing is spilled until then, by the steady clock.
 
     cdef bint reserve(self, size_t size) noexcept nogil
     cdef size_t row_allowance(self) noexcept nogil

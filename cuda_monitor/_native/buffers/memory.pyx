@@ -27,6 +27,7 @@ from cuda_monitor._native.system cimport (
     atomic_set,
     prefault,
     prefer_huge_pages,
+    steady,
 )
 
 import os
@@ -39,6 +40,7 @@ cdef extern from "<stdlib.h>" nogil:
     int mkostemp(char* template, int flags)
 
 cdef size_t LARGEST_SPILL = 8 << 20
+cdef size_t SPILL_RETRY_NS = 200_000_000
 cdef size_t LARGEST_STEP = 256 << 10
 cdef size_t HUGE_PAGE = 2 << 20
 cdef size_t MAPPED_BLOCK = 1 << 20
@@ -53,24 +55,10 @@ cdef class Budget:
 
     def __init__(self, size_t limit, spill_folder=None):
         self.limit = limit
-        self.spill_folder = spill_folder
         if spill_folder is not None:
             self.spill_template = os.fsencode(os.path.join(spill_folder, "cuda-monitor-XXXXXX"))
             self.spill_name = self.spill_template
-
-    def allow_spilling(self, size_t size):
-        """Let `size` more bytes be written to the spill folder."""
-        if self.spill_template is not None:
-            atomic_add(&self.spill_allowance, size)
-
-    @property
-    def spill_room(self):
-        """How many bytes may still be written there."""
-        return max(<Py_ssize_t>(atomic_get(&self.spill_allowance) - atomic_get(&self.spilled)), 0)
-
-    @property
-    def has_spilled(self):
-        return atomic_get(&self.spilled) != 0
+            self.spill_room = DiskRoom()
 
     @property
     def used(self):
@@ -121,30 +109,30 @@ cdef bint block_extend(Block* block, Budget budget, size_t size) noexcept nogil:
 
 
 cdef bint is_worth_spilling(const Block* block, Budget budget) noexcept nogil:
-    if block.used < min(budget.limit // 32, LARGEST_SPILL):
+    if not budget.spill_name or block.used < min(budget.limit // 32, LARGEST_SPILL):
         return False
-    if atomic_get(&budget.spilled) + block.used > atomic_get(&budget.spill_allowance):
+    if not block.spilled and atomic_get(&budget.rows) <= budget.row_allowance() // 2:
         return False
-    return block.spilled or atomic_get(&budget.rows) > budget.row_allowance() // 2
+    return <size_t>steady() >= atomic_get(&budget.next_spill)
 
 
 cdef void spill(Block* block, Budget budget) noexcept nogil:
-    """Move the block's bytes to its file. A failure uses up the budget's allowance."""
+    """Move the block's bytes to its file, if the disk has room to spare."""
     cdef int file = block.file if block.spilled else nameless_file(budget.spill_name)
+    cdef bint has_room = file >= 0 and budget.spill_room.grant(file, block.used)
     cdef size_t written = 0
     cdef ssize_t count
-    while file >= 0 and written < block.used:
+    while has_room and written < block.used:
         count = pwrite(file, block.data + written, block.used - written, block.spilled + written)
         if count > 0:
             written += count
         elif count == 0 or errno != EINTR:
             break
     if written < block.used:
-        atomic_set(&budget.spill_allowance, atomic_get(&budget.spilled))
+        atomic_set(&budget.next_spill, steady() + SPILL_RETRY_NS)
         if file >= 0 and not block.spilled:
             close(file)
         return
-    atomic_add(&budget.spilled, written)
     budget.release(block.reserved)
     free_memory(block)
     block[0] = Block(NULL, 0, 0, 0, True, block.spilled + written, file)

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cuda_monitor._native.buffers.memory cimport Block, Budget
 from cuda_monitor._native.decode.plan cimport MAX_KINDS, WantedColumn, Plan, PlanStep
@@ -51,7 +51,7 @@ cdef class Decoder:
     cdef Cached cache[CACHE_SIZE]
     cdef size_t dropped  # Written under the lock, but read without it too.
     cdef size_t unknown
-    cdef void (*before_take)() noexcept nogil  # If set, it is called with the lock.
+    cdef void (*before_take)(int64_t now) noexcept nogil  # If set, it is called with the lock.
     cdef list keep_alive
     cdef const uint64_t* replay_pointers
     cdef size_t replay_count

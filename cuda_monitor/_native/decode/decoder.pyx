@@ -1,7 +1,6 @@
 """Turn buffers of records into rows, following each buffer's own layout."""
 
 cimport cython
-from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memset
 from posix.unistd cimport getpid
@@ -186,11 +185,11 @@ cdef class Decoder:
         for i in range(self.table_count):
             self.tables[i].block.used = 0
 
-    def take(self):
+    def take(self, int64_t now=0):
         """Give up what was decoded: (tables, strings, dropped, unknown).
 
         A table is (its rows' memory, whether they are valid and in order, the offsets of the
-        columns that some layout lacked).
+        columns that some layout lacked). A journal ends its entry at `now`.
         """
         cdef size_t i, j, channel
         cdef RowBlock* table
@@ -201,7 +200,7 @@ cdef class Decoder:
         pthread_mutex_lock(&self.lock)
         try:
             if self.before_take:
-                self.before_take()
+                self.before_take(now)
             tables = []
             for i in range(self.table_count):
                 table = &self.tables[i]

@@ -9,7 +9,7 @@ WRITE_LAST_RECORDS: int
 def begin(
     source: Decoder,
     scopes: ScopeLog,
-    table_roles: Sequence[int],
+    signs_of_use: Sequence[bool],
     folder: bytes,
     began: int,
     interval: float,
@@ -21,4 +21,5 @@ def commit(
     description: tuple[bytes, bytes],
     open_ranges: bytes,
 ) -> bool: ...
+def set_compilations(encoded: bytes) -> None: ...
 def end(keeps_unsaved: bool) -> None: ...

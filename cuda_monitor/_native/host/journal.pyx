@@ -15,6 +15,7 @@ from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_TRUNC, O_WRONLY, open
 from posix.stat cimport mkdir
 from posix.unistd cimport close, getpid, usleep, write
 
+from cuda_monitor._disk_room cimport DiskRoom
 from cuda_monitor._native.buffers.pool cimport PoolBuffer
 from cuda_monitor._native.buffers.queue cimport oldest_with_records
 from cuda_monitor._native.buffers.queue_state cimport QueueState, queue_with_window
@@ -56,6 +57,8 @@ cdef int64_t GPU_PATIENCE_NS = 2_000_000_000
 cdef int64_t LAST_WRITE_PATIENCE_NS = 4_000_000_000
 
 cdef void* decoder
+cdef DiskRoom disk_room
+cdef bytes compilations_owner
 cdef int64_t interval_ns
 cdef size_t owner, writes_asked, writes_done
 
@@ -107,7 +110,8 @@ cdef bint write_segment(Entry* entry, Segment segment) noexcept nogil:
             create_folders(draft)
         if file < 0:
             file = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0o666)
-    cdef bint is_written = entry.written_segments or write_all(file, header)
+    cdef bint is_written = disk_room.grant(file, segment.size)
+    is_written = is_written and (entry.written_segments or write_all(file, header))
     is_written = is_written and write_all(file, segment)
     entry.written_segments += 1
     return not close(file) and is_written and not rename(draft, target)
@@ -251,18 +255,19 @@ WRITE_LAST_RECORDS = <size_t>write_last_records
 
 
 def begin(
-    Decoder source not None, ScopeLog scopes not None, table_roles, bytes folder not None,
+    Decoder source not None, ScopeLog scopes not None, signs_of_use, bytes folder not None,
     int64_t began, double interval, description
 ):
     """Keep a journal of a recording whose batches are taken every `interval` seconds.
 
     Its segments go under `folder`. `description` is as for `commit`.
     """
-    global decoder, interval_ns
+    global decoder, interval_ns, disk_room
     cdef pthread_t thread
     snprintf(journal_folder, FOLDER_BYTES, "%s", <const char*>folder)
     decoder, interval_ns = <void*>source, <int64_t>(interval * 1e9)
-    entries.follow(source, scopes, table_roles, began)
+    disk_room = DiskRoom()
+    entries.follow(source, scopes, signs_of_use, began)
     pthread_mutex_init(&writing, NULL)
     commit((), 0, description, b"[]")
     atomic_set(&owner, getpid())
@@ -302,6 +307,14 @@ def commit(renames, int64_t until, description, bytes open_ranges not None):
     if error:
         raise OSError(error, os.strerror(error))
     return has_discarded
+
+
+def set_compilations(bytes encoded not None):
+    """Replace what the entries are told of compiled code. It never waits for the disk."""
+    global compilations_owner
+    if is_kept():
+        entries.set_compilations(Segment(encoded, len(encoded)))
+        compilations_owner = encoded
 
 
 def end(bint keeps_unsaved):

@@ -22,6 +22,7 @@ cdef struct Entry:
     int64_t ended  # 0 until the batch is taken.
     bint shows_use
     bint has_failed
+    size_t compilation_changes
     # The rest is for the writer alone.
     char name[NAME_BYTES]
     size_t written_segments
@@ -33,9 +34,10 @@ cdef struct Entry:
 cdef bint add_chunk(
     Segment* segment, const char* name, const void* data, size_t size
 ) noexcept nogil
-cdef void follow(Decoder source, ScopeLog scopes, table_roles, int64_t began) except *
+cdef void follow(Decoder source, ScopeLog scopes, signs_of_use, int64_t began) except *
 cdef void unfollow() noexcept
 cdef void copy_new_rows() noexcept nogil
+cdef void set_compilations(Segment content) noexcept nogil
 cdef int64_t last_taken_at() noexcept nogil
 cdef Entry* entry_after(const Entry* entry) noexcept nogil
 cdef bint take_unwritten(Entry* entry, Segment* segment) noexcept nogil

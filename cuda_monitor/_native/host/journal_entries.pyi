@@ -1,6 +1,1 @@
-from enum import IntEnum
-
-class TableRole(IntEnum):
-    LEFT_OUT = 0
-    KEPT = 1
-    SIGN_OF_USE = 2
+# The entries are used from Cython alone: see journal_entries.pxd.

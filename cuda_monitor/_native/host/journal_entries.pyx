@@ -3,10 +3,10 @@
 Python changes a batch's rows as it saves them, so the journal cannot share those.
 """
 
-from libc.stdint cimport uint8_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memset
+from posix.unistd cimport pread
 
 from cuda_monitor._native.buffers.memory cimport Block
 from cuda_monitor._native.decode.decoder cimport ACTIVITY, WantedKind
@@ -21,12 +21,6 @@ from cuda_monitor._native.system cimport (
 )
 
 
-cpdef enum TableRole:
-    LEFT_OUT
-    KEPT
-    SIGN_OF_USE  # Nothing is written for a batch until such a table has a row.
-
-
 # How much of the decoder's present batch has been copied.
 cdef struct Copied:
     size_t rows[MAX_KINDS]
@@ -37,7 +31,7 @@ cdef struct Copied:
 
 cdef Decoder decoder
 cdef ScopeLog scope_log
-cdef uint8_t roles[MAX_KINDS]
+cdef bint is_sign_of_use[MAX_KINDS]  # Nothing is written for a batch until such a table has a row.
 cdef size_t taken_at
 
 # The decoder's lock guards these, and the entries.
@@ -45,20 +39,30 @@ cdef Entry* oldest
 cdef Entry* newest
 cdef Entry* for_scopes  # A batch takes its scopes a moment later than its other rows.
 cdef Copied copied
+cdef Segment compilations  # Each entry gets these, and again whenever they have changed.
+cdef size_t compilation_changes
 
 
 cdef bint add_chunk(
     Segment* segment, const char* name, const void* data, size_t size
 ) noexcept nogil:
     """False if there is no memory for it."""
+    cdef char* content = add_blank_chunk(segment, name, size)
+    if content:
+        memcpy(content, data, size)
+    return content != NULL
+
+
+cdef char* add_blank_chunk(Segment* segment, const char* name, size_t size) noexcept nogil:
+    """Returns where its content goes, or null."""
     cdef char line[64]
     cdef size_t length = snprintf(line, sizeof(line), "%s %zu\n", name, size)
     cdef char* grown = <char*>realloc(segment.data, segment.size + length + size)
-    if grown:
-        memcpy(grown + segment.size, line, length)
-        memcpy(grown + segment.size + length, data, size)
-        segment[0] = Segment(grown, segment.size + length + size)
-    return grown != NULL
+    if grown == NULL:
+        return NULL
+    memcpy(grown + segment.size, line, length)
+    segment[0] = Segment(grown, segment.size + length + size)
+    return grown + segment.size - size
 
 
 cdef bint add_number(Segment* segment, const char* name, int64_t number) noexcept nogil:
@@ -66,14 +70,14 @@ cdef bint add_number(Segment* segment, const char* name, int64_t number) noexcep
     return add_chunk(segment, name, text, snprintf(text, sizeof(text), "%lld", <long long>number))
 
 
-cdef void follow(Decoder source, ScopeLog scopes, table_roles, int64_t began) except *:
+cdef void follow(Decoder source, ScopeLog scopes, signs_of_use, int64_t began) except *:
     """Begin the first entry. Neither of the two may have been taken from since `began`."""
     global decoder, scope_log, oldest, newest, for_scopes
     oldest = newest = for_scopes = <Entry*>calloc(1, sizeof(Entry))
     if oldest == NULL:
         raise MemoryError
-    for table, role in enumerate(table_roles):
-        roles[table] = role
+    for table, is_sign in enumerate(signs_of_use):
+        is_sign_of_use[table] = is_sign
     memset(&copied, 0, sizeof(copied))
     decoder, scope_log, oldest.began = source, scopes, began
     decoder.before_take = before_take
@@ -98,20 +102,29 @@ cdef void copy_with_lock() noexcept nogil:
     copy_block("texts", &decoder.strings.text, &copied.texts)
     for table in range(decoder.table_count):
         snprintf(name, sizeof(name), "rows:%zu", table)
-        if roles[table] and copy_block(name, &decoder.tables[table].block, &copied.rows[table]):
-            newest.shows_use |= roles[table] == SIGN_OF_USE
+        if copy_block(name, &decoder.tables[table].block, &copied.rows[table]):
+            newest.shows_use |= is_sign_of_use[table]
             note_absent_columns(table)
     copy_count("dropped", decoder.dropped, &copied.dropped)
     copy_count("unknown", decoder.unknown, &copied.unknown)
 
 
 cdef bint copy_block(const char* name, const Block* block, size_t* done) noexcept nogil:
-    """True if it had grown."""
-    cdef size_t size = block.used - done[0]
-    if size:
-        newest.has_failed |= not add_chunk(&newest.unwritten, name, block.data + done[0], size)
-        done[0] = block.used
-    return size != 0
+    """True if it had grown. Some of its new bytes may have been spilled to its file already."""
+    cdef size_t size = block.spilled + block.used - done[0], in_memory = min(size, block.used)
+    cdef ssize_t in_file = size - in_memory
+    cdef char* content = NULL
+    if size == 0:
+        return False
+    # Copies pile up while the journal's disk hangs, and must not outgrow the memory bound.
+    if newest.unwritten.size + size <= decoder.budget.limit:
+        content = add_blank_chunk(&newest.unwritten, name, size)
+    if content == NULL or in_file and pread(block.file, content, in_file, done[0]) != in_file:
+        newest.has_failed = True
+    elif in_memory:
+        memcpy(content + in_file, block.data + block.used - in_memory, in_memory)
+    done[0] += size
+    return True
 
 
 cdef void copy_count(const char* name, size_t count, size_t* done) noexcept nogil:
@@ -132,7 +145,7 @@ cdef void note_absent_columns(size_t table) noexcept nogil:
                 add_number(&newest.unwritten, name, wanted.columns[i].offset)
 
 
-cdef void before_take() noexcept nogil:
+cdef void before_take(int64_t ended) noexcept nogil:
     """The decoder calls this with its lock, and then gives up its rows."""
     global newest
     copy_with_lock()
@@ -141,7 +154,7 @@ cdef void before_take() noexcept nogil:
     if newest.next == NULL:
         newest.has_failed = True
         return
-    newest.ended = newest.next.began = now()
+    newest.ended = newest.next.began = ended
     add_number(&newest.unwritten, "taken", True)
     newest = newest.next
     atomic_set(&taken_at, steady())
@@ -155,6 +168,15 @@ cdef void note_scopes(const char* name, const void* data, size_t size) noexcept 
         for_scopes = newest
     elif not for_scopes.has_failed:
         for_scopes.has_failed = not add_chunk(&for_scopes.unwritten, name, data, size)
+    pthread_mutex_unlock(&decoder.lock)
+
+
+cdef void set_compilations(Segment content) noexcept nogil:
+    """The caller keeps the bytes until its next call."""
+    global compilations, compilation_changes
+    pthread_mutex_lock(&decoder.lock)
+    compilations = content
+    compilation_changes += 1
     pthread_mutex_unlock(&decoder.lock)
 
 
@@ -182,6 +204,9 @@ cdef bint take_unwritten(Entry* entry, Segment* segment) noexcept nogil:
     if is_due:
         is_due = add_number(&entry.unwritten, "began", entry.began)
         is_due &= add_number(&entry.unwritten, "time", entry.ended or now())
+    if is_due and entry.compilation_changes != compilation_changes:
+        is_due = add_chunk(&entry.unwritten, "compilations", compilations.data, compilations.size)
+        entry.compilation_changes = compilation_changes
     if is_due:
         segment[0], entry.unwritten = entry.unwritten, Segment(NULL, 0)
     pthread_mutex_unlock(&decoder.lock)

@@ -374,7 +374,7 @@ cdef class ScopeLog:
     cdef observe(self, ScopeObserver observer):
         """Show it what has been logged and what is open, and from now on each thing that is added.
 
-        It is called without a name when the log is taken. The log must not spill.
+        It is called without a name when the log is taken. The log must not have spilled yet.
         """
         cdef Scope entry
         self.observer = observer

@@ -15,19 +15,30 @@ from typing import NamedTuple
 import numpy as np
 
 from cuda_monitor._native.host import journal
-from cuda_monitor._native.host.journal_entries import TableRole
 from cuda_monitor.cli.agent import _termination
 from cuda_monitor.cli.agent.saver import SIGNS_OF_USE, trace_name
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.formats.files import TEMPORARY
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.formats.saved.streaming import Renames
-from cuda_monitor.recording.origins import torch_layout
+from cuda_monitor.recording.compiled import packing
+from cuda_monitor.recording.compiled.listening import by_wrapper
+from cuda_monitor.recording.instruments.collectives import group_members
+from cuda_monitor.recording.instruments.local_memory import resident_threads
+from cuda_monitor.recording.origins import paths, torch_layout
 from cuda_monitor.recording.recording import Recording
 from cuda_monitor.tables import Health, Info, Tables, schema
 
-_NEEDING_THE_PROCESS = ("tensors", "collectives", "stack_frames")
-"""The rows of these tables mean nothing without what else the process knows."""
+
+class ProcessFacts(NamedTuple):
+    """What the rows cannot be read without, and only their own process knows."""
+
+    began: int
+    """When its recording did."""
+    type_names: dict[int, str]
+    group_members: dict[int, str]
+    resident_threads: dict[int, int]
+    framework_folders: list[str]
 
 
 class OpenRange(NamedTuple):
@@ -68,19 +79,21 @@ class Journal:
             for table, choice in decoder.selection.tables.items()
         }
         self._tables = json.dumps(tables).encode()
-        roles = [_role(table) for table in decoder.published_tables]
         info = recording.info()
         assert info.start is not None
+        self._began = info.start
         journal.begin(
             decoder.native,
             recording.scope_log,
-            roles,
+            [table in SIGNS_OF_USE for table in decoder.published_tables],
             os.fsencode(self._folder),
             info.start,
             recording.interval,
             self._description(info, is_in_range=False),
         )
         _termination.fall_back_on(journal.WRITE_LAST_RECORDS)
+        by_wrapper.on_add = _pass_on_compilations
+        _pass_on_compilations()
 
     def commit(self, renames: Renames, batch: Tables, *, is_in_range: bool) -> None:
         """Put the files of a batch in place. `is_in_range` is for `--profiler-range`."""
@@ -94,20 +107,26 @@ class Journal:
 
     def end(self, *, keeps_unsaved: bool) -> None:
         """Write no more. With `keeps_unsaved`, first write whatever no batch has saved."""
+        by_wrapper.on_add = lambda: None
         journal.end(keeps_unsaved)
 
     def _description(self, info: Info, *, is_in_range: bool) -> tuple[bytes, bytes]:
+        facts = ProcessFacts(
+            self._began,
+            torch_layout.type_names,
+            group_members(),
+            {device.id: resident_threads(device.id) for device in info.devices},
+            paths.framework_folders(),
+        )
         chunks = {
             "manifest": Manifest(info, Health(), {}).encode(),
+            "facts": json.dumps(facts).encode(),
             "tables": self._tables,
-            "type_names": json.dumps(torch_layout.type_names).encode(),
             "is_in_range": json.dumps(is_in_range).encode(),
         }
         header = b"".join(b"%s %d\n%s" % (n.encode(), len(c), c) for n, c in chunks.items())
         return os.fsencode(trace_name(info)), header
 
 
-def _role(table: str) -> TableRole:
-    if table in _NEEDING_THE_PROCESS:
-        return TableRole.LEFT_OUT
-    return TableRole.SIGN_OF_USE if table in SIGNS_OF_USE else TableRole.KEPT
+def _pass_on_compilations() -> None:
+    journal.set_compilations(packing.pack())

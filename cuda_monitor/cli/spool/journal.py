@@ -1,7 +1,7 @@
 """Makes a trace of each batch that an agent is late in saving, from its journal's segments.
 
-The agent removes that trace as it saves the batch. So only a process that dies, or whose disk
-hangs, leaves one.
+The agent removes that trace as it saves the batch. So only a process that dies, or that cannot
+finish saving at its exit, leaves one.
 """
 
 from __future__ import annotations

@@ -32,6 +32,8 @@ class JournalOrigins(Instrument):
     texts: list[bytes] = field(default_factory=lambda: [b""])
     labels: bytes = b""
     """Those of all its graphs' nodes."""
+    _replayed: set[int] = field(default_factory=set)
+    """The graph nodes of all the batches so far, as a trace keeps only its last one's context."""
     _own_nodes: dict[int, int] = field(default_factory=lambda: {0: 0})
 
     def take(self, draft: Draft) -> None:
@@ -40,10 +42,14 @@ class JournalOrigins(Instrument):
         if (operators := draft.logged.get("operators")) is not None:
             _translate(operators, "name_id", self._own_text)
             _translate(operators, "inputs_id", self._own_text)
+        if (tensors := draft.logged.get("tensors")) is not None:
+            _translate(tensors, "origin_id", self._own_node)
         labels = np.frombuffer(self.labels, replayed_nodes.LABEL)
-        replayed = [*replayed_nodes.values(replayed_nodes.work_of(draft), "graph_node_id")]
-        draft.node_labels = labels[np.isin(labels["graph_node_id"], np.array(replayed, np.uint64))]
+        self._replayed.update(replayed_nodes.values(replayed_nodes.work_of(draft), "graph_node_id"))
+        replayed = np.array(list(self._replayed), np.uint64)
+        draft.node_labels = labels[np.isin(labels["graph_node_id"], replayed)]
         _translate(draft.node_labels, "origin_id", self._own_node)
+        _translate(draft.node_labels, "collective", self._own_text)
 
     def _own_text(self, text_id: int) -> int:
         return tree.add_text(self.texts[text_id])

@@ -7,13 +7,14 @@ import struct
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from cuda_monitor._native.buffers.memory import Budget
-from cuda_monitor.cli.agent.journal import OpenRange, open_ranges
+from cuda_monitor.cli.agent.journal import OpenRange, ProcessFacts, open_ranges
 from cuda_monitor.cli.agent.profiler_range import ProfilerRange
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.spool.journal_origins import JournalOrigins
@@ -22,21 +23,22 @@ from cuda_monitor.cli.spool.segments import SegmentQueue
 from cuda_monitor.cupti._enums import ActivityKind
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.recording.batches.builder import BatchBuilder, SelectionDecoder
+from cuda_monitor.recording.compiled import packing
+from cuda_monitor.recording.instruments.collectives import CollectiveInstrument
 from cuda_monitor.recording.instruments.graph_replays import GraphReplayInstrument
+from cuda_monitor.recording.instruments.local_memory import LocalMemoryInstrument
 from cuda_monitor.recording.instruments.nvtx import NvtxInstrument
 from cuda_monitor.recording.instruments.operators import OperatorInstrument
 from cuda_monitor.recording.instruments.origins import OriginInstrument
+from cuda_monitor.recording.instruments.tensors import TensorInstrument
 from cuda_monitor.recording.instruments.whole_graphs import WholeGraphInstrument
-from cuda_monitor.recording.origins import torch_layout
+from cuda_monitor.recording.origins import paths, torch_layout
 from cuda_monitor.recording.selection import Choice, Selection, parse
 from cuda_monitor.recording.session import session
 from cuda_monitor.recording.session.member import Member
 from cuda_monitor.tables import Health, Info, Tables
+from cuda_monitor.tables.info import with_reservations
 
-FROM_JOURNAL = (
-    "the last records lack tensors, collectives' sizes and compiled code's sources, as Python"
-    " did not get to save them"
-)
 _TEXT_HEADER = struct.Struct("4xI")
 """What precedes each string in a decoder's table of them. It ends in the string's size."""
 
@@ -78,7 +80,7 @@ class JournalReader:
 
     def _batch(self, *, is_last: bool) -> Tables:
         rows: defaultdict[int, bytearray] = defaultdict(bytearray)
-        health = Health(missing_details=(FROM_JOURNAL,))
+        health = Health()
         for name, content in self._segments.take_chunks():
             match name.split(":"):
                 case ["rows", table]:
@@ -98,7 +100,8 @@ class JournalReader:
         draft = self._decoder.draft(blocks, self._texts, health)
         draft.now, draft.is_last, draft.is_more_coming = self._info.end or 0, is_last, not is_last
         draft.has_v2_records = self._info.records == "v2"
-        batch = replace(self._builder.build(draft, [], range(0), []), info=self._info)
+        batch = self._builder.build(draft, [], range(0), [])
+        batch = replace(batch, info=with_reservations(self._info, draft.reservations))
         self._open_ranges = open_ranges(batch)
         batch = self._builder.with_launchers(batch, is_last=is_last)
         return self._bounds.cut(batch) if self._bounds else batch
@@ -109,8 +112,12 @@ class JournalReader:
                 self._info = Manifest.decode(content, self._folder).info
             case "tables":
                 self._prepare(json.loads(content))
-            case "type_names":
-                torch_layout.type_names.update({int(n): t for n, t in json.loads(content).items()})
+            case "facts":
+                self._facts = msgspec.convert(json.loads(content), ProcessFacts, str_keys=True)
+                torch_layout.type_names.update(self._facts.type_names)
+                paths.adopted_framework_folders.update(self._facts.framework_folders)
+            case "compilations":
+                packing.adopt(content)
             case "is_in_range" if self._settings.profiler_range:
                 self._bounds = ProfilerRange(is_on=json.loads(content))
             case "open_ranges":
@@ -143,20 +150,36 @@ class JournalReader:
         }
         selection = Selection(choices, requested.instruments)
         self._decoder = SelectionDecoder(selection, Budget(sys.maxsize))
-        owners = session.current(), Member(requested, self._decoder.budget, self._decoder), 0
+        facts, member = self._facts, Member(requested, self._decoder.budget, self._decoder)
+        owners = session.current(), member, facts.began
         self._origins, self._scopes = JournalOrigins(*owners), JournalScopes(*owners)
         self._earlier_ranges = EarlierRanges(*owners)
         instruments = [
             self._origins,
+            _JournalCollectives(*owners, members=facts.group_members),
             GraphReplayInstrument(*owners, is_of_other_process=True),
+            LocalMemoryInstrument(*owners, lambda device: facts.resident_threads.get(device, 0)),
             self._earlier_ranges,
             NvtxInstrument(*owners),
             OperatorInstrument(*owners),
             *[OriginInstrument(*owners)] * ("origins" in requested.instruments),
             self._scopes,
+            TensorInstrument(*owners),
             WholeGraphInstrument(*owners),
         ]
-        self._builder = BatchBuilder(instruments, 0, sys.maxsize)
+        self._builder = BatchBuilder(instruments)
+
+
+@dataclass(eq=False)
+class _JournalCollectives(CollectiveInstrument):
+    members: dict[int, str] = field(default_factory=dict)
+
+    def _members(self) -> dict[int, str]:
+        return self.members
+
+    def _note_replay(self, key: tuple[int, int]) -> bool:
+        """The agent may have saved a captured call already, so here it is only ever context."""
+        return False
 
 
 def _decoders_texts(table: bytes) -> Iterator[bytes]:

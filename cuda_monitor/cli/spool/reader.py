@@ -47,7 +47,7 @@ class SpoolReader:
         owners = session.current(), Member(selection, self._decoder.budget, self._decoder), 0
         self._stacks = NativeStacks(*owners) if has_stacks else None
         instruments: list[Instrument | None] = [NvtxInstrument(*owners), self._stacks]
-        self._builder = BatchBuilder(list(filter(None, instruments)), 0, sys.maxsize)
+        self._builder = BatchBuilder(list(filter(None, instruments)))
         self._layout = self._call_layout = array("I")
         self._strings: dict[int, bytes] = {}
         self._variables: dict[str, str] = {}

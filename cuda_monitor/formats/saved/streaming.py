@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cuda_monitor._disk_room import chosen_reserve
 from cuda_monitor._errors import UsageError
 from cuda_monitor.formats import disk, files
 from cuda_monitor.formats.libraries import pa
@@ -26,6 +27,8 @@ PART_BYTES = 128 << 20
 """A part is closed once it is this large."""
 PART_BATCHES = 512
 """A stream's small parts are merged into one once there are this many."""
+_MOST_PART_ROWS = 8 * parts.GROUP_ROWS
+"""A batch's table is written in parts of this many rows. Those that are full are not merged."""
 
 Renames = Sequence[tuple[Path, Path]]
 """Drafts, each with the path that it is to have."""
@@ -61,7 +64,7 @@ class TraceWriter:
         self._totals: Tables | None = None
         self._context: set[str] = set()
         self._stored_origins = {table: set[object]() for table in schema.ORIGIN_TABLES}
-        disk.chosen_reserve()  # A mistake in it is reported before anything is recorded.
+        chosen_reserve()  # A mistake in it is reported before anything is recorded.
         self._claim = targets.claim_folder(self.path, overwrite)
         self._holds_old_trace = manifest.exists_in(self.path)
         try:
@@ -158,7 +161,7 @@ class TraceWriter:
             _SmallPart.of(table, piece, tables.strings)
             for table, rows in growing.items()
             if len(rows)
-            for piece in parts.slices(rows, 8 * parts.GROUP_ROWS)
+            for piece in parts.slices(rows, _MOST_PART_ROWS)
         ]
         context = {
             table: _SmallPart.of(table, rows, tables.strings).content
@@ -174,7 +177,7 @@ class TraceWriter:
         for part in added:
             stream = self._streams.setdefault(part.table, _TableStream(self.path / part.table))
             contents[stream.next_path()] = part.content
-            rows[part.table] += sum(group.num_rows for group in part.groups)
+            rows[part.table] += part.row_count
         for table, content in context.items():
             contents[self.path / (manifest.CONTEXT + table) / parts.name(0, 0)] = content
         contents[self.path / manifest.NAME] = self._manifest(rows, finished=False)
@@ -222,13 +225,16 @@ class _SmallPart(NamedTuple):
     """Rows of one batch, ready to be written."""
 
     table: str
+    row_count: int
     groups: list[pa.Table]
+    """There are none if it is full, as those of a very large batch would not fit in memory."""
     content: pa.Buffer
 
     @classmethod
     def of(cls, table: str, rows: Rows, strings: Sequence[str]) -> _SmallPart:
         groups = list(parts.encode_groups(table, rows, strings))
-        return cls(table, groups, parts.content(groups))
+        kept = groups if len(rows) < _MOST_PART_ROWS else []
+        return cls(table, len(rows), kept, parts.content(groups))
 
 
 class _TableStream:
@@ -251,6 +257,10 @@ class _TableStream:
 
     def append(self, part: _SmallPart) -> None:
         """Add the rows of a small part, which is on the disk already, to the growing one."""
+        if not part.groups:
+            self.merge(sync=True)
+            self._first = self._next = self._next + 1
+            return
         stored = part.groups[0].schema
         if self._merged is not None and not self._merged.schema.equals(stored, check_metadata=True):
             self.merge(sync=True)

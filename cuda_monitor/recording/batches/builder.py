@@ -97,14 +97,14 @@ class SelectionDecoder:
         """The name under which each native table's rows are known."""
         return ["api_calls" if name == _LOGGED_CALLS else name for name in self.dtypes]
 
-    def take(self) -> Draft:
-        """Give up the rows decoded so far, each table in time order."""
-        blocks, texts, dropped, unknown = self.native.take()
+    def take(self, now: int = 0) -> Draft:
+        """Give up the rows decoded so far, each table in time order, as a batch that ends `now`."""
+        blocks, texts, dropped, unknown = self.native.take(now)
         arrays = [
             (spill.as_rows(memory, dtype), is_tidy, absent)
             for dtype, (memory, is_tidy, absent) in zip(self.dtypes.values(), blocks, strict=True)
         ]
-        return self.draft(arrays, texts, Health(dropped, 0, unknown))
+        return replace(self.draft(arrays, texts, Health(dropped, 0, unknown)), now=now)
 
     def draft(
         self, blocks: Sequence[tuple[Rows, bool, set[int]]], texts: list[bytes], health: Health
@@ -132,7 +132,10 @@ class SelectionDecoder:
 class BatchBuilder:
     """Cuts one recording into batches, each of which can be attributed to scopes by itself."""
 
-    def __init__(self, instruments: Sequence[Instrument], began: int, max_memory: int) -> None:
+    def __init__(
+        self, instruments: Sequence[Instrument], began: int = 0, max_memory: int = 0
+    ) -> None:
+        """Without `max_memory`, no rows are kept as context, so batches must be read together."""
         self._instruments = instruments
         self._began = began
         self._history = carryover.History(max_memory // 16)

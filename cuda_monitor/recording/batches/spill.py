@@ -1,4 +1,4 @@
-"""Rows that outgrew the memory bound: finding room for them on disk, and mapping them back.
+"""Rows that outgrew the memory bound: mapping them back from the disk.
 
 The native blocks write themselves out: see `_native/buffers/memory.pyx`. Their files have no name,
 and go when the last array that views them does.
@@ -13,30 +13,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from cuda_monitor._errors import Error
-from cuda_monitor._native.buffers.memory import BlockOwner, Budget
+from cuda_monitor._native.buffers.memory import BlockOwner
 from cuda_monitor.tables import Rows
 from cuda_monitor.tables.container import in_time_order, join, take
 
-ALLOWANCE_STEP = 64 << 20
-"""Room is granted in these steps. The first comes unchecked, as a check can be a flush away."""
-
 _CHUNK_BYTES = 8 << 20
 _log = logging.getLogger(__name__)
-
-
-def keep_room(budget: Budget) -> None:
-    """Call often. Allows as much spilling as may be needed soon, if the disk has room for it."""
-    if budget.spill_folder is None or not (budget.has_spilled or budget.used > budget.limit // 4):
-        return
-    from cuda_monitor.formats.disk import require_room
-
-    try:
-        while budget.spill_room < budget.limit // 2 + 2 * ALLOWANCE_STEP:
-            require_room(budget.spill_folder, ALLOWANCE_STEP)
-            budget.allow_spilling(ALLOWANCE_STEP)
-    except (OSError, Error) as error:
-        _log.debug("No more rows can be spilled: %s", error)
 
 
 def as_rows(memory: memoryview, dtype: np.dtype[Any]) -> Rows:

@@ -33,6 +33,7 @@ class Compilation:
     Attributes:
         backward: The lowered backward graph, if that is what the wrapper runs.
         lines: The sources of its lines, once they have been asked for.
+        packed: Its part of `packing.pack`, likewise.
     """
 
     traced: TracedGraph
@@ -40,6 +41,7 @@ class Compilation:
     backward: str = ""
     wrapper: str = ""
     lines: dict[int, tuple[Source, ...]] | None = field(default=None, compare=False)
+    packed: bytes = field(default=b"", compare=False)
 
     def size(self) -> int:
         texts = len(self.forward) + len(self.backward) + len(self.wrapper)
@@ -55,9 +57,13 @@ class _RecentCompilations:
     def __init__(self) -> None:
         self._by_key: dict[object, tuple[Compilation, ...]] = {}
         self._size = 0
+        self.on_add: Callable[[], object] = lambda: None
 
     def get(self, key: object) -> tuple[Compilation, ...]:
         return self._by_key.get(key, ())
+
+    def items(self) -> list[tuple[object, Compilation]]:
+        return [(key, each) for key, kept in self._by_key.copy().items() for each in kept]
 
     def add(self, key: object, compilation: Compilation) -> None:
         if compilation not in self.get(key):
@@ -65,6 +71,7 @@ class _RecentCompilations:
             self._size += compilation.size()
         while self._size > MAX_BYTES and len(self._by_key) > 1:
             self.pop(next(iter(self._by_key)))
+        self.on_add()
 
     def pop(self, key: object) -> tuple[Compilation, ...]:
         dropped = self._by_key.pop(key, ())

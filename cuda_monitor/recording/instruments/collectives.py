@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,14 +51,16 @@ class CollectiveInstrument(Instrument):
         if not (len(logged) or len(earlier) or len(labels)):
             return
         texts = b"".join(map(tree.text, labels["collective"].tolist()))
-        captured = _rows(np.frombuffer(texts, _CAPTURED_CALL), draft)
+        captured = self._rows(np.frombuffer(texts, _CAPTURED_CALL), draft)
         captured["graph_node_id"] = labels["graph_node_id"]
         captured["timestamp"] = np.maximum(labels["since"], self.began)
         keys = labels[["graph_node_id", "since"]].tolist()
         is_new = np.array([self._note_replay(key) for key in keys], np.bool_)
         if len(logged) or is_new.any():
-            draft.add("collectives", np.concatenate([captured[is_new], _rows(logged, draft)]))
-        draft.context["collectives"] = np.concatenate([captured[~is_new], _rows(earlier, draft)])
+            draft.add("collectives", np.concatenate([captured[is_new], self._rows(logged, draft)]))
+        draft.context["collectives"] = np.concatenate(
+            [captured[~is_new], self._rows(earlier, draft)]
+        )
         draft.note_missing_detail(tracking.failure("collectives"))
 
     def _note_replay(self, key: tuple[int, int]) -> bool:
@@ -71,27 +72,29 @@ class CollectiveInstrument(Instrument):
             self._reported_nodes.popitem(last=False)
         return is_new
 
+    def _rows(self, calls: Rows, draft: Draft) -> Rows:
+        rows = np.zeros(len(calls), schema.dtype("collectives"))
+        for name in set(calls.dtype.names or ()) & set(rows.dtype.names or ()):
+            rows[name] = calls[name]
+        kinds = calls[["operation", "group", "group_size"]].tolist()
+        ids = {kind: tuple(draft.strings.add_all(self._texts(*kind))) for kind in set(kinds)}
+        rows[["operation_id", "group_id", "group_ranks_id"]] = [ids[kind] for kind in kinds]
+        return rows
 
-def _rows(calls: Rows, draft: Draft) -> Rows:
-    rows = np.zeros(len(calls), schema.dtype("collectives"))
-    for name in set(calls.dtype.names or ()) & set(rows.dtype.names or ()):
-        rows[name] = calls[name]
-    kinds = calls[["operation", "group", "group_size"]].tolist()
-    ids = {kind: tuple(draft.strings.add_all(_texts(*kind))) for kind in set(kinds)}
-    rows[["operation_id", "group_id", "group_ranks_id"]] = [ids[kind] for kind in kinds]
-    return rows
+    def _texts(self, operation: int, group: int, size: int) -> tuple[str, str, str]:
+        name = nccl.OPERATIONS[operation]
+        # A pair of ranks that send to each other can have a communicator that is no process group.
+        members = "" if name == "send_recv" else self._members().get(size, "")
+        return name, f"{group >> 32:08x}" if group else "", members
+
+    def _members(self) -> dict[int, str]:
+        return group_members()
 
 
-def _texts(operation: int, group: int, size: int) -> Iterable[str]:
-    name = nccl.OPERATIONS[operation]
-    # A pair of ranks that send to each other can have a communicator that is no process group.
-    members = "" if name == "send_recv" else _members(size)
-    return name, f"{group >> 32:08x}" if group else "", members
-
-
-def _members(size: int) -> str:
-    """The ranks of this process's group of that size, if it has no other such group."""
+def group_members() -> dict[int, str]:
+    """The ranks of this process's groups, by their size, for each size that has only one."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    groups = list(getattr(world, "pg_group_ranks", {}).values())
-    found = {str(sorted(ranks)) for ranks in groups if len(ranks) == size}
-    return found.pop() if len(found) == 1 else ""
+    found = defaultdict(set)
+    for ranks in list(getattr(world, "pg_group_ranks", {}).values()):
+        found[len(ranks)].add(str(sorted(ranks)))
+    return {size: texts.pop() for size, texts in found.items() if len(texts) == 1}

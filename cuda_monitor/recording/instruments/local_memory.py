@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
@@ -22,13 +23,15 @@ _FIRST_ROWS = 4096
 _MOST_WAITING = 4096
 """A launch that a graph captures has an answer, but never a kernel."""
 
-_resident_threads = cache(_driver.resident_threads)
+resident_threads = cache(_driver.resident_threads)
 
 
 @dataclass(eq=False)
 class LocalMemoryInstrument(Instrument):
     """It subtracts the driver's answers from the totals in the same launches' records."""
 
+    threads_of: Callable[[int], int] = field(default_factory=lambda: resident_threads)
+    """How many threads a device can hold at once, or 0."""
     _waiting: dict[int, int] = field(default_factory=dict)
     """The answers whose kernels have yet to come, by the low 32 bits of their correlation ids."""
     _found: dict[int, tuple[Reservation, ...]] = field(default_factory=dict)
@@ -55,7 +58,7 @@ class LocalMemoryInstrument(Instrument):
         starts: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         for correlation_id, device, start, total in launches.tolist():
             own = self._waiting.pop(correlation_id & 0xFFFFFFFF, None)
-            threads = _resident_threads(device)
+            threads = self.threads_of(device)
             if own is not None and threads and total % threads == 0 and total // threads >= own:
                 starts[device, (total // threads - own) // _ALIGNMENT * _ALIGNMENT].append(start)
         for (device, size), times in starts.items():

@@ -22,6 +22,9 @@ _FRAMEWORKS = ("torch", "triton", "jax", "cupy", "numba")
 _ENGINE_ENTRY = "_engine_run_backward"
 _AUTOGRAD_FILE = "torch/autograd/__init__.py"
 
+adopted_framework_folders: set[str] = set()
+"""Those of other processes, whose paths are read here."""
+
 
 class StackLevel(NamedTuple):
     """A frame, with a link to that of its caller."""
@@ -192,12 +195,15 @@ def _level(caller: StackLevel | None, file: str, line: int, function: str) -> St
     return StackLevel(level_id, caller, file, line, function, is_user, outermost_file)
 
 
+def framework_folders() -> list[str]:
+    """A framework that was built from source is not in a folder of installed packages."""
+    paths = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORKS)
+    return [*(f"{folder}/" for each in paths for folder in each), *adopted_framework_folders]
+
+
 @lru_cache(maxsize=4096)
 def _is_own_file(file: str) -> bool:
-    """A framework that was built from source is not in a folder of installed packages."""
-    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORKS)
-    is_frameworks = any(file.startswith(f"{folder}/") for each in folders for folder in each)
-    return is_user_file(file) and not is_frameworks
+    return is_user_file(file) and not file.startswith(tuple(framework_folders()))
 
 
 def _compiled_site(site: CallSite, source: compiled.Source) -> CallSite:

@@ -16,7 +16,7 @@ from cuda_monitor.cupti import _control, _subscriber, library
 from cuda_monitor.cupti._enums import ActivityKind, Result
 from cuda_monitor.cupti._values import ignoring_cupti_errors
 from cuda_monitor.cupti.quirks import Quirk
-from cuda_monitor.recording.batches import held, spill
+from cuda_monitor.recording.batches import held
 from cuda_monitor.recording.batches.builder import SelectionDecoder
 from cuda_monitor.recording.interrupts import Deadline, new_lock, run_uninterrupted
 from cuda_monitor.recording.origins import tracking
@@ -344,7 +344,6 @@ class Session:
                     for member in backend.members:
                         member.note(_OTHER_CLOCK)
         for member in self._members[:]:
-            spill.keep_room(member.budget)
             if member.problems.dropped or member.decoder.native.has_dropped:
                 member.warn_once("records are being dropped", has_dropped=True)
         if any(member.gap for member in self._members) and time.monotonic() >= self._next_resume:

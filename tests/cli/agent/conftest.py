@@ -141,6 +141,13 @@ def extension(tmp_path_factory):
         void work_until_killed(int victim) {{
             work_until_journaled(), usleep(300000), kill(victim, SIGKILL), sleep(60);
         }}
+        void work_much(int count) {{
+            for (int i = 1; i <= count; i++) {{
+                standin_call({LAUNCH}, "busy", "busy", 0);
+                if (i % 1000 == 0) usleep(10000);
+            }}
+            sleep(2);
+        }}
         void work_when_told(void) {{
             while (access("go", F_OK)) usleep(100);
             work(NULL);

@@ -7,7 +7,6 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor.cli import main
-from cuda_monitor.cli.spool.journal_reader import FROM_JOURNAL
 from tests.cli.support import COMMAND, counts, execute
 from tests.standin import build
 
@@ -42,7 +41,7 @@ def test_a_process_that_is_killed_in_a_call_that_keeps_the_gil_keeps_its_records
     done, _ = run_shell("$PYTHON main.py; echo $?")
     trace = cm.load(job := tmp_path / "job")
     assert (done.stdout, counts(trace)) == ("137\n", {"left": 2, "right": 1})
-    assert (trace.info.finished, trace.health.missing_details[-1]) == (False, FROM_JOURNAL)
+    assert not trace.info.finished
     assert sorted(trace.api_calls.correlation_id) == sorted(trace.kernels.correlation_id)
     assert not [name for name in entries(job) if name.startswith(".")]
     source = (tmp_path / "main.py").read_text().splitlines()
@@ -68,7 +67,6 @@ def test_a_graphs_nodes_keep_their_lines_and_its_markers_stay_out(run_shell, wit
     _, (trace,) = run_shell("$PYTHON main.py; true")
     functions = dict(trace.summary(by="line")[["function", "count"]].tolist())
     assert (functions["capture_node"], len(trace.memsets)) == (6, 0)
-    assert FROM_JOURNAL in trace.health.missing_details
 
 
 def test_the_records_are_kept_if_run_is_killed_too(with_torch, extension, tmp_path):

@@ -1,0 +1,9 @@
+from typing import final
+
+RESERVE_VARIABLE: str
+
+@final
+class DiskRoom: ...
+
+def chosen_reserve() -> float | None: ...
+def default_reserve(disk_size: int, most_room: int, own_bytes: int) -> float: ...

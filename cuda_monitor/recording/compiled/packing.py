@@ -1,0 +1,30 @@
+"""The kept compilations as bytes, from which another process can tell their kernels' sources."""
+
+from __future__ import annotations
+
+import functools
+import gzip
+import json
+
+from cuda_monitor.recording.compiled.listening import Compilation, by_wrapper
+from cuda_monitor.recording.compiled.traced import TracedGraph
+
+
+def pack() -> bytes:
+    """A compressed line of JSON for each. None is encoded twice."""
+    compilations = by_wrapper.items()
+    for key, kept in compilations:
+        if not kept.packed:
+            line = json.dumps([key, kept.traced, kept.forward, kept.backward, kept.wrapper])
+            kept.packed = gzip.compress(f"{line}\n".encode(), 1, mtime=0)
+    return b"".join(kept.packed for _, kept in compilations)
+
+
+@functools.lru_cache(maxsize=16)
+def adopt(packed: bytes) -> None:
+    """Keep another process's compilations as if they had been made here."""
+    import msgspec  # Here, so that the process that packs them does without it.
+
+    for line in gzip.decompress(packed).splitlines():
+        key, traced, *texts = json.loads(line)
+        by_wrapper.add(key, Compilation(msgspec.convert(traced, TracedGraph), *texts))
