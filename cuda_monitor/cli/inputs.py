@@ -11,13 +11,7 @@ from cuda_monitor.analysis.pieces import Pieces
 from cuda_monitor.cli import attempts
 from cuda_monitor.cli.terminal import progress, say
 from cuda_monitor.formats.files import as_source
-from cuda_monitor.formats.loading import (
-    JOINED_BYTES,
-    are_one_process,
-    by_process,
-    load_joined,
-    loaded_bytes,
-)
+from cuda_monitor.formats.loading import are_one_process, by_process, load_saved
 from cuda_monitor.tables import Tables
 
 PATH_HELP = "a saved trace, a job folder, or another profiler's file"
@@ -57,15 +51,8 @@ def open_one_of(found: list[Path], path: str, rank: int | None) -> Tables | Piec
 
 
 def _open_process(traces: list[Path]) -> Tables | Pieces:
-    """Traces that `are_one_process`. Joining them needs all their rows in memory."""
-    sizes = {trace: loaded_bytes(trace) for trace in traces}
-    if sum(sizes.values()) <= JOINED_BYTES:
-        return load_joined(traces)
-    largest = max(traces, key=sizes.__getitem__)
-    for trace in traces:
-        if trace != largest:
-            say(f"{trace} is left out, as {largest} is too large to join it. Name it to read it.")
-    return formats.open_large(largest) or formats.load(largest)
+    """Traces that `are_one_process`."""
+    return formats.open_large(*traces) or load_saved(traces)
 
 
 def _open_rank(found: list[Path], path: str, rank: int) -> Tables | Pieces:

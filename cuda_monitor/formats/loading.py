@@ -7,12 +7,13 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cuda_monitor._errors import TraceFormatError, UnavailableError, UnknownNameError, UsageError
 from cuda_monitor.analysis import units
@@ -23,13 +24,12 @@ from cuda_monitor.tables import Info, Tables, schema
 
 if TYPE_CHECKING:
     from cuda_monitor.formats.saved.pieces import SavedPieces
+    from cuda_monitor.formats.saved.survey import Survey
 
 WHOLE_BYTES = 64 << 20
 """A saved trace whose rows take no more memory than this is read at once."""
 WHOLE_TEXT_BYTES = 1 << 30
 """So is another profiler's file with no more text than this, or than there is free memory."""
-JOINED_BYTES = 1 << 30
-"""The commands join a process's traces, which needs all their rows in memory, up to this size."""
 _LONGEST_PID = 7
 """In digits. The name of a journal's trace ends in a longer number."""
 _LEAST_MEMORY_SHARE = 0.15
@@ -50,16 +50,15 @@ def load(
     """
     _check_times(start, end)
     found = find_traces(files.as_source(path))
-    if are_one_process(found):
-        return load_joined(found, kinds=kinds, start=start, end=end, process=process)
-    path = _only_one(found, path)
-    if identify(path) == "imported":
+    if not are_one_process(found):
+        found = [_only_one(found, path)]
+    if identify(found[0]) == "imported":
         from cuda_monitor.formats.importers.merging import merge
 
         wanted = _wanted(kinds, ())
-        tables = _only(merge(_chosen(path, _import(path), process)), wanted)
+        tables = _only(merge(_chosen(found[0], _import(found[0]), process)), wanted)
     else:
-        (tables,) = _chosen(path, [_read_saved(path, kinds, start, end)], process)
+        (tables,) = _chosen(found[0], [load_saved(found, kinds, start, end)], process)
     if start is None and end is None:
         return tables
     from cuda_monitor.analysis.select import select
@@ -106,12 +105,34 @@ def by_process(traces: list[Path]) -> Iterator[list[Path]]:
         yield from [group] if is_one else ([trace] for trace in group)
 
 
-def load_joined(traces: list[Path], **choices: Any) -> Tables:
-    """Traces that `are_one_process` as a single one. `choices` are those of `load`."""
-    from cuda_monitor.formats.importers.merging import join_cycles
+def load_saved(
+    traces: Sequence[Path],
+    kinds: Collection[str] | None = None,
+    start: int | None = None,
+    end: int | None = None,
+) -> Tables:
+    """One saved trace, or several that `are_one_process`. Rows near the times may come too."""
+    from cuda_monitor.formats.saved import reading
 
-    parts = [load(each, **choices) for each in traces]
-    return join_cycles(sorted(parts, key=lambda part: part.info.start or 0))
+    folders = []
+    for trace in traces if kinds is not None else ():
+        with storage.open_storage(trace) as stored:
+            folders += stored.folders()
+    return reading.read(partial(_survey, traces, _wanted(kinds, folders)), start, end)
+
+
+def _survey(traces: Sequence[Path], wanted: Collection[str] | None = None) -> Survey:
+    from cuda_monitor.formats.saved.survey import Survey
+
+    def is_wanted(table: str) -> bool:
+        return wanted is None or table in wanted
+
+    if len(traces) > 1:
+        from cuda_monitor.formats.saved.joining import joined_survey
+
+        return joined_survey(traces, is_wanted)
+    with storage.open_storage(traces[0]) as stored:
+        return Survey.of(stored, is_wanted)
 
 
 def load_processes(path: files.PathLike, *, kinds: Collection[str] | None = None) -> list[Tables]:
@@ -123,10 +144,15 @@ def load_processes(path: files.PathLike, *, kinds: Collection[str] | None = None
     return [_only(process, wanted) for process in _import(path)]
 
 
-def open_large(path: files.PathLike) -> SavedPieces | None:
-    """The trace at `path` as pieces. None if it is small, or a file that must be read whole."""
+def open_large(path: files.PathLike, *further: Path) -> SavedPieces | None:
+    """The trace at `path` as pieces. None if it is small, or a file that must be read whole.
+
+    It is joined with any `further` traces, with which it must be one of `by_process`.
+    """
     path = _one_trace(path)
-    return _import_large(path) if identify(path) == "imported" else _open_saved(path, WHOLE_BYTES)
+    if identify(path) == "imported":
+        return _import_large(path)
+    return _open_saved([path, *further], WHOLE_BYTES)
 
 
 def _import_large(path: Path) -> SavedPieces | None:
@@ -147,33 +173,28 @@ def _import_large(path: Path) -> SavedPieces | None:
                 is_written = importer.write_batches(path, writer.write)
         except OSError as error:
             raise no_scratch_space(error) from error
-        if pieces := _open_saved(folder, -1) if is_written else None:
+        if pieces := _open_saved([folder], -1) if is_written else None:
             weakref.finalize(pieces, stack.pop_all().close)
         return pieces
 
 
-def _open_saved(path: Path, whole_bytes: int) -> SavedPieces | None:
+def _open_saved(traces: Sequence[Path], whole_bytes: int) -> SavedPieces | None:
     from cuda_monitor.formats.saved.pieces import SavedPieces
-    from cuda_monitor.formats.saved.survey import Survey
 
-    with storage.open_storage(path) as stored:
-        for attempts_left in reversed(range(3)):
-            survey = Survey(stored, lambda table: True)
-            if survey.nbytes <= whole_bytes:
-                break
-            pieces = SavedPieces(stored, survey)
-            # What looks like damage in an unfinished trace can be its writer replacing parts.
-            if survey.manifest.info.finished or not (survey.damage.problems and attempts_left):
-                return pieces
+    for attempts_left in reversed(range(3)):
+        survey = _survey(traces)
+        if survey.nbytes <= whole_bytes:
+            break
+        pieces = SavedPieces(survey)
+        # What looks like damage in an unfinished trace can be its writer replacing parts.
+        if survey.manifest.info.finished or not (survey.damage.problems and attempts_left):
+            return pieces
     return None
 
 
 def loaded_bytes(path: files.PathLike) -> int:
     """How much memory the rows of a saved trace would take, from its parts' footers."""
-    from cuda_monitor.formats.saved.survey import Survey
-
-    with storage.open_storage(_one_trace(path)) as stored:
-        return Survey(stored, lambda table: True).nbytes
+    return _survey([_one_trace(path)]).nbytes
 
 
 def read_info(path: files.PathLike) -> Info:
@@ -187,15 +208,6 @@ def read_info(path: files.PathLike) -> Info:
         return info
     with storage.open_storage(path) as stored:
         return stored.manifest().info
-
-
-def _read_saved(
-    path: Path, kinds: Collection[str] | None, start: int | None, end: int | None
-) -> Tables:
-    from cuda_monitor.formats.saved import reading
-
-    with storage.open_storage(path) as stored:
-        return reading.read(stored, _wanted(kinds, stored.folders()), start, end)
 
 
 def _import(path: Path) -> list[Tables]:

@@ -160,7 +160,7 @@ def test_the_report_does_not_depend_on_the_cuts(tmp_path, monkeypatch, cuts, has
         formats.save(tables, path)
     with storage.open_storage(path) as stored:
         times = sorted(T0 + cut * US // (1 if has_threads else 3) for cut in cuts)
-        cut = pieces.SavedPieces(stored, Survey(stored, lambda table: True), times)
+        cut = pieces.SavedPieces(Survey.of(stored), times)
     texts = []
     for trace in (tables, cut):
         report = of_trace(as_pieces(trace), "", focus(trace, **part))
@@ -208,9 +208,9 @@ def test_a_call_that_a_cut_splits_has_its_flops_counted_once(saved, how):
     tables = calls_of_several_kernels(how)
     whole, between_kernels = sentence(tables), range(T0 + 2 * MS - US, T0 + 54 * MS, MS)
     with storage.open_storage(saved(tables)) as stored:
-        survey = Survey(stored, lambda table: True)
+        survey = Survey.of(stored)
         for every in (1, 5, 23):
-            assert sentence(pieces.SavedPieces(stored, survey, between_kernels[::every])) == whole
+            assert sentence(pieces.SavedPieces(survey, between_kernels[::every])) == whole
 
 
 def test_workers_read_a_zip_without_unpacking_it(both_ways, saved, monkeypatch):

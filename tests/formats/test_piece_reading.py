@@ -34,7 +34,7 @@ def cut(tmp_path, monkeypatch):
         formats.save(tables := b.tables(), tmp_path / "trace")
         cuts = [T0 + n * MS for n in range(PIECE_KERNELS, KERNELS, PIECE_KERNELS)]
         with storage.open_storage(tmp_path / "trace") as stored:
-            return tables, pieces.SavedPieces(stored, Survey(stored, lambda table: True), cuts)
+            return tables, pieces.SavedPieces(Survey.of(stored), cuts)
 
     return make
 

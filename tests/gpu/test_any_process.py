@@ -222,7 +222,14 @@ def test_an_agent_keeps_its_records_though_python_never_runs_again(run, lone_ext
             (f"<string>:{line}", 101 * times)
         ]
 
+    def without_calls():
+        source = f"{lone_extension}call('sync', 'work', 'sleep', 'sleep', 'kill')"
+        command = "--preset=gpu", "--", sys.executable, "-c", source
+        _, (trace,) = run(*command, status=-signal.SIGKILL, joined=True)
+        assert (trace.health.ok, counts(trace)) == (True, {SAXPY: 100, SPIN: 1}), trace.health
+
     check_all(
+        without_calls,
         lambda: ended_by("work _exit_in_handler", 3),
         lambda: ended_by("work sleep sleep kill", -signal.SIGKILL),
         lambda: ended_by("sync work sleep sleep kill", -signal.SIGKILL, "", 1),
@@ -267,6 +274,52 @@ ctypes.PyDLL(None).system(b"sleep 3; kill -9 $PPID")
     assert trace.health.ok, trace.health
     assert {"aten::erf", "aten::tanh_backward"} <= set(trace.summary(by="operator")["name"])
     assert {"0", "1"} <= {name.split(".")[-1] for name in trace.summary(by="module")["name"]}
+
+
+@pytest.mark.gpu(once=True, timeout=180)
+def test_a_journal_tells_of_compiled_code_and_tensors_as_the_agent_does(run):
+    source = """
+import os, time, torch
+from cuda_monitor.cli.agent.saver import BatchSaver
+torch.manual_seed(0)
+layers = torch.nn.Linear(64, 32), torch.nn.GELU(), torch.nn.Linear(32, 8), torch.nn.Tanh()
+model = torch.compile(torch.nn.Sequential(*layers).cuda())
+x = torch.ones(16, 64, device="cuda")
+model(x).sum().backward()
+time.sleep(2)
+{}
+with torch.cuda.nvtx.range("last"):
+    large = torch.empty(1 << 30, device="cuda")
+    model(x).sum().backward()
+time.sleep(3)
+os.kill(os.getpid(), 9)
+"""
+
+    def told(line):
+        command = "--tensors", "--", sys.executable, "-c", source.format(line)
+        _, (trace,) = run(*command, status=-signal.SIGKILL, joined=True)
+        assert trace.health.ok, trace.health
+        modules = trace.select(scope="last").summary(by="module")[["name", "count"]].tolist()
+        return sorted(modules), trace.memory_peak()[["line", "module", "bytes"]].tolist()
+
+    modules, peak = told("BatchSaver._write = lambda *_: time.sleep(60); time.sleep(1)")
+    assert (modules, peak) == told("pass")
+    assert {"0", "1", "2", "3"} <= {name.split(".")[-1] for name, _ in modules}
+    assert (peak[0][2], len(peak) > 2) == (4 << 30, True)
+
+
+@pytest.mark.gpu(cupti12=True)
+def test_launches_past_the_memory_bound_are_kept_while_the_gil_is(run, lone_extension):
+    def ended_by(ending, status):
+        source = f"""{lone_extension}
+import cuda_monitor as cm
+cm.Monitor.__init__.__kwdefaults__["max_memory"] = 96 << 20
+call("sync", "work", *["threads", "sync"] * 4, "sleep", "sleep", *{ending})"""
+        _, (trace,) = run("--", sys.executable, "-c", source, status=status, joined=True)
+        assert (trace.health.ok, counts(trace)) == (True, {SAXPY: 800_100, SPIN: 1}), trace.health
+        assert trace.kernels.nbytes + trace.api_calls.nbytes > 96 << 20
+
+    check_all(lambda: ended_by([], 0), lambda: ended_by(["kill"], -signal.SIGKILL))
 
 
 @pytest.mark.gpu(once=True)

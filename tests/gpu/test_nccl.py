@@ -11,6 +11,8 @@ import textwrap
 import pytest
 
 import cuda_monitor as cm
+from cuda_monitor.formats import find_traces
+from cuda_monitor.formats.loading import by_process, load_saved
 from tests.gpu.checks import run_python
 
 pytestmark = pytest.mark.gpu(once=True, timeout=120)
@@ -31,7 +33,11 @@ def job(fault):
     dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
     a, x = torch.ones(2048, 2048, device="cuda"), torch.ones(1 << 18, device="cuda")
     both = torch.empty(2 << 18, device="cuda")
-    for step in range(50 if fault != "sizes" else 1):
+    if fault == "unsaved":
+        from cuda_monitor.cli.agent.saver import BatchSaver
+
+        BatchSaver._write = lambda *_: time.sleep(60)
+    for step in range(1 if fault in ("sizes", "unsaved") else 50):
         a @ a  # before
         if rank and (fault == "steady" or (fault == "tenth" and step % 10 == 5)):
             time.sleep(0.03 if fault == "steady" else 0.15)
@@ -42,7 +48,7 @@ def job(fault):
             dist.all_reduce(x)
         dist.all_gather_into_tensor(both, x)
         torch.cuda.synchronize()
-    if fault == "sizes":
+    if fault in ("sizes", "unsaved"):
         dist.reduce_scatter_tensor(x, both)
         dist.broadcast(x.half(), 0)
         dist.all_to_all_single(both, both.clone())
@@ -53,6 +59,9 @@ def job(fault):
         graph.replay()
         graph.replay()
         torch.cuda.synchronize()
+    if fault == "unsaved":
+        time.sleep(3)
+        os.kill(os.getpid(), 9)
     os._exit(0)
 
 
@@ -66,7 +75,7 @@ def run_job(folder, fault, *options):
     shared = dict(os.environ, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     command = [sys.executable, "-m", "cuda_monitor", "run", "-q", *options, "job.py"]
     ranks = [subprocess.Popen(command, cwd=folder, env=shared | {"RANK": n}) for n in "01"]
-    assert [rank.wait(90) for rank in ranks] == [0, 0]
+    assert [rank.wait(90) for rank in ranks] == [-9 if fault == "unsaved" else 0] * 2
     return source.splitlines()
 
 
@@ -74,9 +83,10 @@ def report(folder, *options):
     return run_python("-m", "cuda_monitor", "report", folder, *options).stdout
 
 
-def test_sizes_and_groups_are_exact(tmp_path):
-    run_job(tmp_path, "sizes", "--append", "-o", "job")
-    traces = [cm.load(path) for path in sorted((tmp_path / "job").glob("rank*"))]
+@pytest.mark.parametrize("fault", ["sizes", "unsaved"])
+def test_sizes_and_groups_are_exact(tmp_path, fault):
+    run_job(tmp_path, fault, "--append", "-o", "job")
+    traces = [cm.Trace(load_saved(each)) for each in by_process(find_traces(tmp_path / "job"))]
     first, second = (trace.collectives(traces) for trace in traces)
     expected = [
         ("all_reduce", MEBIBYTE),

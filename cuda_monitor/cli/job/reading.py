@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,13 +19,11 @@ from cuda_monitor.analysis.rank_profile import Profile, profile
 from cuda_monitor.analysis.ranks import find_unnamed_collectives
 from cuda_monitor.analysis.ranks.processes import JobProcess
 from cuda_monitor.analysis.ranks.shelf import shelve
-from cuda_monitor.formats.loading import JOINED_BYTES, by_process, load_joined, loaded_bytes
+from cuda_monitor.formats.loading import by_process, load_saved
 from cuda_monitor.tables import Tables, schema
 
 KINDS = (*schema.GPU_TABLES, *schema.HOST_TABLES, "collectives")
 HANG_DUMP = re.compile(r"-hang(\.zip)?$")
-_JOINED_BYTES = JOINED_BYTES // 4
-"""That is for one process, and several are read at once."""
 
 
 class TraceFile(NamedTuple):
@@ -39,13 +37,13 @@ class TraceFile(NamedTuple):
 
     def processes(self, kinds: Collection[str] | None = KINDS) -> Sequence[Tables]:
         if self.further:
-            return [load_joined([self.path, *self.further], kinds=kinds)]
+            return [load_saved([self.path, *self.further], kinds)]
         return self.loaded or formats.load_processes(self.path, kinds=kinds)
 
     def large(self) -> Pieces | None:
         """Its one process as pieces, if it is large. A hang is told from a dump that is whole."""
-        is_whole = self.loaded or self.further or HANG_DUMP.search(self.path.name)
-        return None if is_whole else formats.open_large(self.path)
+        is_whole = self.loaded or HANG_DUMP.search(self.path.name)
+        return None if is_whole else formats.open_large(self.path, *self.further)
 
 
 @dataclass
@@ -73,17 +71,10 @@ def trace_files(traces: Sequence[Path]) -> list[TraceFile]:
     paths = [trace.absolute() for trace in traces]
     folder = os.path.commonpath([path.parent for path in paths])
     files = []
-    for path, *further in _joinable(paths):
+    for path, *further in by_process(paths):
         name = str(path.relative_to(folder)).encode(errors="backslashreplace").decode()
         files.append(TraceFile(path, name, further=further))
     return files
-
-
-def _joinable(traces: list[Path]) -> Iterator[list[Path]]:
-    """Those of one process go together, unless they are large: then they count as its cycles."""
-    for group in by_process(traces):
-        is_small = len(group) == 1 or sum(map(loaded_bytes, group)) <= _JOINED_BYTES
-        yield from [group] if is_small else ([trace] for trace in group)
 
 
 def read_job(

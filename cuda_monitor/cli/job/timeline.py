@@ -8,7 +8,6 @@ from io import BufferedIOBase
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from cuda_monitor import formats
 from cuda_monitor.analysis.pieces import Pieces, as_pieces
 from cuda_monitor.analysis.ranks.clocks import Clock, clock_name, estimate_clocks
 from cuda_monitor.analysis.ranks.processes import JobProcess, by_cycle, gather
@@ -35,14 +34,14 @@ def export_job(
 ) -> Tables | Pieces | None:
     """Write every process's timeline to one file, with only one file in memory at a time.
 
-    One file of one process is no job. Then nothing is written, and its trace is returned.
+    One process is no job. Then nothing is written, and its trace is returned.
     """
     sources = trace_files(traces)
-    if len(traces) == 1:
+    if len(sources) == 1:
         with progress("Loading"):
-            if large := formats.open_large(traces[0]):
+            if large := sources[0].large():
                 return large
-            loaded = formats.load_processes(traces[0])
+            loaded = sources[0].processes(None)
         if len(loaded) == 1:
             return loaded[0]
         sources, workers, scheduler = [sources[0]._replace(loaded=loaded)], 1, None

@@ -8,29 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from cuda_monitor.analysis import attribution, workers
-from cuda_monitor.analysis.columns import Column, column, group, has, rows_of, where
-from cuda_monitor.analysis.intervals import Intervals
+from cuda_monitor.analysis.columns import Column, column, group, where
+from cuda_monitor.formats.cycles import DEFINITIONS, ID_SPACES, gaps, id_columns
 from cuda_monitor.tables import Rows, Tables, concat, schema
-
-_GPU_SIDE = (*schema.GPU_TABLES, "synchronization")
-_ID_SPACES: dict[str, dict[str, tuple[str, ...] | None]] = {
-    "correlation": {"correlation_id": None},
-    "thread": {"thread_id": None},
-    "stream": {"stream_id": _GPU_SIDE},
-    "graph": {"graph_id": None},
-    "node": {"graph_node_id": None},
-    "range": {"id": ("ranges",), "range_id": None},
-    "origin": {"id": ("origins",), "origin_id": None, "source_id": None},
-    "frame": {"id": ("frames",), "parent_id": None, "frame_id": None},
-}
-"""The ids that count within one process: their columns, and the tables if not all that have one."""
-_DEFINITIONS = {
-    "correlation": ("api_calls", "correlation_id"),
-    "range": ("ranges", "id"),
-    "origin": ("origins", "id"),
-    "frame": ("frames", "id"),
-}
-"""The ids that a cycle may count anew, with the table and the column that define them."""
 
 
 def merge(processes: Sequence[Tables]) -> Tables:
@@ -42,7 +22,7 @@ def merge(processes: Sequence[Tables]) -> Tables:
     if len(processes) == 1:
         return processes[0]
     processes = [_with_hosts_scopes(process) for process in processes]
-    for space in _ID_SPACES:
+    for space in ID_SPACES:
         _keep_apart([[process] for process in processes], space)
     merged = concat(processes)
     return replace(merged, info=replace(merged.info, pid=None, rank=None))
@@ -56,12 +36,10 @@ def join_cycles(cycles: Sequence[Tables]) -> Tables:
     """
     if len(cycles) == 1:
         return cycles[0]
-    for space, (table, name) in _DEFINITIONS.items():
+    for space, (table, name) in DEFINITIONS.items():
         _keep_apart(_sharing_ids(cycles, table, name), space)
-    joined, spans = concat(cycles), [(c.info.start or 0, c.info.end or 0) for c in cycles]
-    recorded = Intervals.union(*np.array([span for span in spans if all(span)]).reshape(-1, 2).T)
-    gaps = rows_of(start=recorded.end[:-1], end=recorded.start[1:])
-    return replace(joined, context={**joined.context, schema.UNRECORDED: gaps})
+    joined, unrecorded = concat(cycles), gaps([cycle.info for cycle in cycles])
+    return replace(joined, context={**joined.context, schema.UNRECORDED: unrecorded})
 
 
 def _sharing_ids(cycles: Sequence[Tables], table: str, name: str) -> list[list[Tables]]:
@@ -83,9 +61,7 @@ def _sharing_ids(cycles: Sequence[Tables], table: str, name: str) -> list[list[T
 
 def _columns(process: Tables, space: str) -> Iterator[Column]:
     for table, rows in (*process.arrays.items(), *process.context.items()):
-        for name, tables in _ID_SPACES[space].items():
-            if has(rows, name) and table.removeprefix(schema.INCOMPLETE) in (tables or [table]):
-                yield rows[name]
+        yield from (rows[name] for name in id_columns(space, table, rows.dtype))
 
 
 def _keep_apart(sharers: Sequence[Sequence[Tables]], space: str) -> None:

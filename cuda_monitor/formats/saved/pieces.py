@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ from cuda_monitor.formats.saved.piece_runs import answers_in_turn, answers_of_wo
 from cuda_monitor.formats.saved.reading import GroupReader
 from cuda_monitor.formats.saved.survey import Bounds, RowGroup, StoredTable, Survey
 from cuda_monitor.tables import Tables, schema
-from cuda_monitor.tables.container import in_time_order, not_in
+from cuda_monitor.tables.container import in_time_order
 
 PIECE_BYTES = 20 << 20
 """About how much memory the rows of a piece take. Answering for them takes several times that."""
@@ -43,24 +45,21 @@ class Crew(NamedTuple):
 class SavedPieces(Pieces):
     """The trace as it was when it was surveyed, also if it is still being written."""
 
-    def __init__(
-        self, trace: storage.TraceStorage, survey: Survey, cuts: Sequence[int] | None = None
-    ) -> None:
-        self.path, self.survey, self.crew = trace.path.absolute(), survey, Crew()
-        self.held = {} if survey.manifest.info.finished else _unmerged_parts(trace, survey)
+    def __init__(self, survey: Survey, cuts: Sequence[int] | None = None) -> None:
+        self.path, self.survey, self.crew = survey.path.absolute(), survey, Crew()
         explaining = ("api_calls", *SPANS)
         self._tables = [t for t in survey.tables if not t.is_context or t.name in explaining]
         self._spans = [_spans(table.groups) for table in self._tables]
         self.cuts = _cuts(self._tables) if cuts is None else cuts
 
-        reader = GroupReader(trace, survey.damage, self.held)
-        context = {
-            table.name: in_time_order(reader.rows(table.groups, table.dtype))
-            for table in survey.tables
-            if table.is_context and table.name not in explaining
-        }
-        if survey.is_streamed:
-            context = {name: not_in(rows, None) for name, rows in context.items()}
+        with storage.open_storage(self.path) as trace:
+            self.held = {} if survey.manifest.info.finished else _unmerged_parts(trace, survey)
+            reader = GroupReader(trace, survey.damage, self.held)
+            context = {
+                table.name: in_time_order(reader.rows(table.groups, table.dtype))
+                for table in survey.tables
+                if table.is_context and table.name not in explaining
+            }
         self._outline = Tables(
             {
                 table.name: np.empty(0, table.dtype)
@@ -70,7 +69,7 @@ class SavedPieces(Pieces):
             reader.finish(context.items()),
             survey.manifest.health,
             survey.manifest.info,
-            context,
+            survey.whole_context(context, {}),
         )
 
     @property
@@ -214,10 +213,11 @@ def _cuts(tables: list[StoredTable]) -> list[int]:
 def _unmerged_parts(trace: storage.TraceStorage, survey: Survey) -> dict[str, bytes]:
     """A writer replaces its context, and deletes the latest small parts when it merges them."""
     held: dict[str, bytes] = {}
-    for table in survey.tables:
+    names = dict.fromkeys(group.part for table in survey.tables for group in table.groups)
+    for _, in_folder in groupby(reversed(names), posixpath.dirname):
         room = _MOST_HELD_BYTES
-        for name in reversed(dict.fromkeys(group.part for group in table.groups)):
-            first, last = parts.batches(name.rpartition("/")[2]) or (0, 0)
+        for name in in_folder:
+            first, last = parts.batches(posixpath.basename(name)) or (0, 0)
             with survey.damage.reading(name):
                 if first != last or not isinstance(where := trace.get(name), Path):
                     break

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ from cuda_monitor.formats.saved import manifest, parts, storage
 from cuda_monitor.formats.saved.survey import Bounds, Damage, RowGroup, StoredTable, Survey
 from cuda_monitor.formats.tabular import arrow
 from cuda_monitor.tables import Rows, Strings, StringsBuilder, Tables, schema
-from cuda_monitor.tables.container import in_time_order, not_in
+from cuda_monitor.tables.container import in_time_order
 
 _READ_LAST = {"api_calls": 1, "ranges": 2, "task_runs": 2}
 _ATTEMPTS = 3
@@ -30,22 +30,21 @@ CACHE_BYTES = 32 << 20
 _StoredColumn: TypeAlias = tuple[parts.Field, pa.ChunkedArray]
 
 
-def read(
-    trace: storage.TraceStorage, wanted: Collection[str] | None, start: int | None, end: int | None
-) -> Tables:
-    """The `wanted` tables. Row groups that the time range does not need are skipped."""
+def read(take_survey: Callable[[], Survey], start: int | None, end: int | None) -> Tables:
+    """The surveyed tables. Row groups that the time range does not need are skipped."""
     for _ in range(_ATTEMPTS):
-        survey = Survey(trace, lambda table: wanted is None or table in wanted)
-        _require_room(trace, survey, Bounds(start, end))
-        tables, damage = _read(trace, survey, Bounds(start, end)), survey.damage
+        survey = take_survey()
+        _require_room(survey, Bounds(start, end))
+        with storage.open_storage(survey.path) as trace:
+            tables, damage = _read(trace, survey, Bounds(start, end)), survey.damage
         # What looks like damage in an unfinished trace can be its writer replacing parts.
         if tables.info.finished or not damage.problems:
             break
     if damage.problems:
         problems = " ".join(list(damage.problems)[:3])
         if damage.health.unknown and not any(len(rows) for rows in tables.arrays.values()):
-            raise TraceFormatError(f"No rows of {trace.path} could be read. {problems}")
-        warn(f"{trace.path} is not whole; see trace.health. {problems}")
+            raise TraceFormatError(f"No rows of {survey.path} could be read. {problems}")
+        warn(f"{survey.path} is not whole; see trace.health. {problems}")
     return tables
 
 
@@ -123,7 +122,11 @@ class GroupReader:
                 for name, (field, values) in stored.items()
                 if field.labels is not None or not pa.types.is_dictionary(values.type)
             )
-            return {name: self._decode(*stored[name], dtype[name], group.rows) for name in names}
+            found = {name: self._decode(*stored[name], dtype[name], group.rows) for name in names}
+            for name, offset in group.offsets:
+                if name in found:
+                    found[name] = np.where(found[name], found[name] + offset, found[name])
+            return found
         return None
 
     def finish(self, read: Iterable[tuple[str, Rows]]) -> Strings:
@@ -194,12 +197,10 @@ def _read(trace: storage.TraceStorage, survey: Survey, window: Bounds) -> Tables
         rows = rows if table.name.startswith(schema.INCOMPLETE) else in_time_order(rows)
         (context if table.is_context else arrays)[table.name] = rows
     strings = reader.finish([*arrays.items(), *context.items()])
-    if survey.is_streamed:
-        # A streamed trace stores its last batch's context. Rows of it that an earlier batch wrote
-        # to their own table must not count twice.
-        context = {name: not_in(rows, arrays.get(name)) for name, rows in context.items()}
     health = survey.manifest.health + survey.damage.health
-    return Tables(arrays, strings, health, survey.manifest.info, context)
+    return Tables(
+        arrays, strings, health, survey.manifest.info, survey.whole_context(context, arrays)
+    )
 
 
 def _needed(table: StoredTable, window: Bounds) -> list[RowGroup]:
@@ -212,7 +213,7 @@ def _needed(table: StoredTable, window: Bounds) -> list[RowGroup]:
     return [group for group in table.groups if group.times.meets(window)] or table.groups[:1]
 
 
-def _require_room(trace: storage.TraceStorage, survey: Survey, window: Bounds) -> None:
+def _require_room(survey: Survey, window: Bounds) -> None:
     """Sorting a table, and selecting a time, each hold a copy beside the rows that were read."""
     groups = [(table, _needed(table, window)) for table in survey.tables]
     sizes = [sum(group.rows for group in own) * table.dtype.itemsize for table, own in groups]
@@ -230,7 +231,7 @@ def _require_room(trace: storage.TraceStorage, survey: Survey, window: Bounds) -
     length = (last - first) * free // (8 * sum(sizes))
     length -= length % 10 ** max(len(str(length)) - 2, 0)
     raise UnavailableError(
-        f"Loading {trace.path} takes {size(needed)} of memory, and {size(free)} is free. Read part"
+        f"Loading {survey.path} takes {size(needed)} of memory, and {size(free)} is free. Read part"
         f" of it, as in load(path, start={first}, end={first} + {length:_}), or with"
         " kinds=['kernels']. The commands report, diff and export take a trace of any size."
     )

@@ -6,6 +6,8 @@ import io
 import shutil
 import tempfile
 import zipfile
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from cuda_monitor._errors import TraceFormatError
@@ -15,6 +17,8 @@ from cuda_monitor.formats.libraries import pa
 from cuda_monitor.formats.saved import manifest, parts, storage, targets
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.formats.saved.pieces import SavedPieces
+from cuda_monitor.formats.saved.reading import GroupReader
+from cuda_monitor.formats.saved.survey import StoredTable
 from cuda_monitor.formats.tabular import arrow
 from cuda_monitor.tables import Tables
 
@@ -62,11 +66,14 @@ def save_zip(trace: Pieces, path: Path, overwrite: bool) -> None:
         tempfile.TemporaryDirectory(prefix=files.TEMPORARY, dir=draft.parent) as scratch,
         zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive,
     ):
-        if isinstance(trace, SavedPieces):
+        folder = Path(scratch)
+        if not isinstance(trace, SavedPieces):
+            _write_trace(trace.gather(), folder)
+        elif trace.survey.joint_context:
+            _write_joined(trace, folder)
+        else:
             _copy_parts(trace, archive)
             return
-        folder = Path(scratch)
-        _write_trace(trace.gather(), folder)
         for file in [folder / manifest.NAME, *sorted(folder.glob("*/*"))]:
             archive.write(file, file.relative_to(folder))
             file.unlink()
@@ -86,6 +93,31 @@ def _copy_parts(trace: SavedPieces, archive: zipfile.ZipFile) -> None:
             with source, archive.open(name, "w", force_zip64=True) as copy:
                 shutil.copyfileobj(source, copy, 1 << 20)
             trace.crew.progress(done, len(names))
+
+
+def _write_joined(trace: SavedPieces, folder: Path) -> None:
+    """The traces' ids and columns can differ, so their rows are written anew, a group at a time."""
+    survey, counts = trace.survey, Counter[str]()
+    total = sum(group.rows for table in survey.tables for group in table.groups)
+
+    def encoded(table: StoredTable, name: str) -> Iterator[pa.Table]:
+        for first in range(max(len(table.groups), 1)):
+            reader = GroupReader(stored, survey.damage, trace.held)
+            rows = reader.rows(table.groups[first : first + 1], table.dtype)
+            counts[name] += len(rows)
+            trace.crew.progress(counts.total(), total)
+            yield parts.encode(table.name, rows, reader.finish([(table.name, rows)]))
+
+    with storage.open_storage(trace.path) as stored:
+        for table in survey.tables:
+            name = manifest.context_folder(table.name) if table.is_context else table.name
+            parts.write(folder / name, 0, encoded(table, name))
+    for table_name, rows in survey.joint_context.items():
+        name = manifest.context_folder(table_name)
+        parts.write(folder / name, name in counts, parts.encode_groups(table_name, rows, ()))
+        counts[name] += len(rows)
+    outline = trace.outline
+    (folder / manifest.NAME).write_bytes(Manifest(outline.info, outline.health, counts).encode())
 
 
 def _write_trace(tables: Tables, folder: Path) -> None:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuda_monitor.formats.libraries import pa, pq
 from cuda_monitor.formats.saved import manifest, parts, storage
-from cuda_monitor.tables import Health, schema
+from cuda_monitor.formats.saved.manifest import Manifest
+from cuda_monitor.tables import Health, Rows, schema
+from cuda_monitor.tables.container import in_time_order, join, not_in
 
 _DAMAGE = (
     *storage.ZIP_ERRORS,
@@ -47,6 +50,9 @@ class RowGroup(NamedTuple):
     times: Bounds
     """From the first start to the last end."""
     correlations: Bounds
+    ids: Bounds
+    offsets: tuple[tuple[str, int], ...] = ()
+    """Columns of ids, each with what is added to all but 0 as it is read. The bounds include it."""
 
 
 class StoredTable(NamedTuple):
@@ -90,25 +96,37 @@ class Damage:
                 self.lost_rows[group] = group.rows
 
 
+@dataclass
 class Survey:
     """The manifest's row counts only tell whether parts are missing. Sizes are the footers'."""
 
-    def __init__(self, trace: storage.TraceStorage, is_wanted: Callable[[str], bool]) -> None:
-        self.manifest, self.damage = trace.manifest(), Damage()
-        present = trace.folders()
-        self.is_streamed = manifest.STRINGS not in present
-        self.tables: list[StoredTable] = []
-        for folder in dict.fromkeys([*self.manifest.rows, *sorted(present)]):
+    path: Path
+    """The parts are named from here."""
+    manifest: Manifest
+    tables: list[StoredTable]
+    damage: Damage
+    is_streamed: bool
+    joint_context: Mapping[str, Rows] = field(default_factory=dict)
+    """What the joining of several traces adds to their context. It is empty only for one trace."""
+
+    @classmethod
+    def of(
+        cls, trace: storage.TraceStorage, is_wanted: Callable[[str], bool] = lambda table: True
+    ) -> Survey:
+        stated, present = trace.manifest(), trace.folders()
+        survey = cls(trace.path, stated, [], Damage(), manifest.STRINGS not in present)
+        for folder in dict.fromkeys([*stated.rows, *sorted(present)]):
             table = folder.removeprefix(manifest.CONTEXT)
             is_origins = table in schema.ORIGIN_TABLES
             is_table = not table.startswith("_") and _TABLE_NAME.fullmatch(table)
             if is_table and (is_origins or is_wanted(table.removeprefix(schema.INCOMPLETE))):
-                layouts, groups = self._footers(trace, folder)
+                layouts, groups = survey._footers(trace, folder)
                 if layouts:
                     is_context = is_origins or folder != table
-                    self.tables.append(
+                    survey.tables.append(
                         StoredTable(table, is_context, _dtype(table, layouts), groups)
                     )
+        return survey
 
     @property
     def nbytes(self) -> int:
@@ -116,6 +134,17 @@ class Survey:
         return sum(
             group.rows * table.dtype.itemsize for table in self.tables for group in table.groups
         )
+
+    def whole_context(self, stored: dict[str, Rows], own: Mapping[str, Rows]) -> dict[str, Rows]:
+        """The context that goes with these rows of the trace's own, from that which is stored."""
+        context = dict(stored)
+        for name, rows in self.joint_context.items():
+            context[name] = in_time_order(join(name, [context.get(name, rows[:0]), rows]))
+        # A streamed trace stores its last batch's context. Rows of it that an earlier batch wrote
+        # to their own table must not count twice.
+        if self.is_streamed:
+            return {name: not_in(rows, own.get(name)) for name, rows in context.items()}
+        return context
 
     def _footers(
         self, trace: storage.TraceStorage, folder: str
@@ -149,8 +178,8 @@ def _group(part: str, footer: pq.FileMetaData, number: int) -> RowGroup:
     times = Bounds(starts.low, spans.get("end", starts).high) if "start" in spans else starts
     if not 0 <= group.num_rows <= _MAX_GROUP_ROWS:
         raise ValueError(f"a row group claims {group.num_rows} rows")
-    ids = spans.get("correlation_id", Bounds())
-    return RowGroup(part, number, group.num_rows, starts, times, ids)
+    correlations, ids = (spans.get(name, Bounds()) for name in ("correlation_id", "id"))
+    return RowGroup(part, number, group.num_rows, starts, times, correlations, ids)
 
 
 def _dtype(table: str, layouts: list[dict[str, parts.Field]]) -> np.dtype[Any]:

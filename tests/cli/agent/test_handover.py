@@ -7,7 +7,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor import formats
-from cuda_monitor.cli import inputs, main
+from cuda_monitor.cli import main
 from cuda_monitor.cli.agent.recorder import EARLY_CONTEXT
 from tests.cli.support import counts, write
 from tests.synthetic import T0, Builder
@@ -273,20 +273,6 @@ def test_a_first_trace_with_only_calls_is_joined_too(cli, tmp_path):
     both = cm.load("both.zip")
     assert (counts(both), len(both.api_calls)) == ({"work": 1}, 2)
     assert cli("diff", "job", "job").code == cli("report", "job").code == 0
-
-
-@pytest.mark.parametrize("options", [(), ("--rank", 0)])
-def test_of_traces_that_are_too_large_to_join_the_largest_is_read(
-    cli, tmp_path, monkeypatch, options
-):
-    for name, start, count in ("host-7", 0, 3), ("host-7-2", 200, 1):
-        builder = Builder(host="host", pid=7, rank=0, start=T0 + start, end=T0 + start + 100)
-        for at in range(start, start + count):
-            builder.kernel(name, at + 20, at + 21)
-        formats.save(builder.tables(), tmp_path / "job" / name)
-    monkeypatch.setattr(inputs, "JOINED_BYTES", 1)
-    assert "host-7-2 is left out" in cli("export", "job", "one.zip", *options).err
-    assert counts(cm.load("one.zip")) == {"host-7": 3}
 
 
 def test_an_agent_that_took_over_saves_at_a_signal(run_shell, with_torch, extension):

@@ -35,7 +35,7 @@ def killed(run_shell, with_torch, extension, tmp_path):
 
 def test_tensors_of_both_traces_are_live_at_the_peak(killed, tmp_path):
     source = f"""
-        void {REPORT_FUNCTION}(long address, long size, long allocated, long reserved, short at) {{}}
+        void {REPORT_FUNCTION}(long at, long size, long total, long reserved, short device) {{}}
         void allocate(long address, long size, long allocated) {{
             {REPORT_FUNCTION}(address, size, allocated, 4096, 1);
         }}
