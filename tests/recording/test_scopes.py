@@ -237,12 +237,12 @@ def test_a_batch_knows_the_scopes_of_its_neighbours(gpu):
 
 @isolated()
 def test_work_that_arrives_as_a_batch_is_cut_brings_its_launch_calls(gpu):
-    def launch_and_take(decoder):
+    def launch_and_take(decoder, now):
         patch.stop()
         gpu.launch(count=3000)
         gpu.wait_for_delivery()
         time.sleep(0.1)  # For the decoding thread.
-        return decoder.take()
+        return decoder.take(now)
 
     patch = mock.patch.object(SelectionDecoder, "take", launch_and_take)
     with cm.Monitor(max_memory=8 << 20) as monitor:
