@@ -69,18 +69,20 @@ class _DriverPart:
 
     def beyond(self, kernels: Rows) -> LocalBytes:
         """What these kernels have besides it."""
-        exact, totals = self._exact(kernels), self._totals(kernels)
+        lower, upper = self._bounds(kernels)
+        exact, totals = self._exact(kernels, lower, upper), self._totals(kernels)
         if not (is_open := exact < 0).any():
             return LocalBytes(exact, exact)
         exact[is_open] = self._as_in_other_launches(where(kernels, is_open))
-        upper = self._upper(kernels["start"])
         upper = np.where(_may_spill(kernels), np.minimum(upper, _LARGEST_PART), upper)
         # The bounds can cross if a device has had several contexts, each with a part of its own.
-        upper = np.maximum(upper, self._lower(kernels["start"]))
+        upper = np.maximum(upper, lower)
         return LocalBytes(exact, np.where(exact < 0, (totals - upper).clip(0), exact))
 
-    def _exact(self, kernels: Rows) -> Column:
-        lower, upper = self._lower(kernels["start"]), self._upper(kernels["start"])
+    def _bounds(self, kernels: Rows) -> tuple[Column, Column]:
+        return self._lower(kernels["start"]), self._upper(kernels["start"])
+
+    def _exact(self, kernels: Rows, lower: Column, upper: Column) -> Column:
         return np.where(lower == upper, self._totals(kernels) - lower, -1)
 
     def _as_in_other_launches(self, kernels: Rows) -> Column:
@@ -90,7 +92,7 @@ class _DriverPart:
         keys = "name_id", "registers_per_thread", "local_memory_total"
         groups, firsts = group(*(np.append(column(kernels, k), column(others, k)) for k in keys))
         found = np.full(len(firsts), -1)
-        np.maximum.at(found, groups[len(kernels) :], self._exact(others))
+        np.maximum.at(found, groups[len(kernels) :], self._exact(others, *self._bounds(others)))
         known: Column = found[groups[: len(kernels)]]
         return known
 

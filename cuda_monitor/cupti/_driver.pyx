@@ -5,6 +5,8 @@ Importing cuda-bindings for them would be most of the time of a first `start()`,
 
 from libc.stdint cimport uintptr_t
 
+from cuda_monitor._native.host cimport devices
+
 cdef extern from "cuda_monitor/_native/driver.h" nogil:
     ctypedef void* CUcontext
     ctypedef void* CUstream
@@ -16,23 +18,13 @@ cdef extern from "cuda_monitor/_native/driver.h" nogil:
     ctypedef enum CUstreamCaptureMode:
         CU_STREAM_CAPTURE_MODE_RELAXED
     ctypedef enum CUdevice_attribute:
-        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-        CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR
-        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-        CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-        CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE
-        CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH
         CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID
         CU_DEVICE_ATTRIBUTE_PCI_BUS_ID
         CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID
 
     CUresult init "CM_DRIVER(cuInit)" (unsigned)
     CUresult get_error_name "CM_DRIVER(cuGetErrorName)" (CUresult, const char**)
-    CUresult get_count "CM_DRIVER(cuDeviceGetCount)" (int*)
     CUresult get_device "CM_DRIVER(cuDeviceGet)" (int*, int)
-    CUresult get_name "CM_DRIVER(cuDeviceGetName)" (char*, int, int)
-    CUresult get_memory "CM_DRIVER(cuDeviceTotalMem)" (size_t*, int)
     CUresult get_attribute "CM_DRIVER(cuDeviceGetAttribute)" (int*, CUdevice_attribute, int)
     CUresult get_primary_state "CM_DRIVER(cuDevicePrimaryCtxGetState)" (int, unsigned*, int*)
     CUresult retain_primary "CM_DRIVER(cuDevicePrimaryCtxRetain)" (CUcontext*, int)
@@ -60,41 +52,26 @@ def initialise():
 
 def device_count():
     """How many devices are visible. 0 until the program has initialised CUDA."""
-    cdef int count = 0
     with nogil:
-        result = get_count(&count)
-    return 0 if result else count
+        count = devices.count(devices.look_up())
+    return count
 
 
 def describe(int ordinal):
     """A device's name, multiprocessors, bytes of memory, capability, bandwidth and clock."""
-    cdef char name[256]
-    cdef int device = 0, processors = 0, major = 0, minor = 0, khz = 0, memory_khz = 0, bits = 0
-    cdef size_t memory = 0
-    name[0] = 0
     with nogil:
-        get_device(&device, ordinal)
-        get_name(name, sizeof(name), device)
-        get_memory(&memory, device)
-        get_attribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)
-        get_attribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        get_attribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        get_attribute(&khz, CU_DEVICE_ATTRIBUTE_CLOCK_RATE, device)
-        get_attribute(&memory_khz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, device)
-        get_attribute(&bits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, device)
-    cdef size_t bandwidth = 2000ULL * memory_khz * bits // 8  # Memory moves data twice a cycle.
-    text = name.decode("utf-8", "replace")
-    return text, processors, memory, f"{major}.{minor}", bandwidth, 1000ULL * khz
+        found = devices.describe(devices.look_up(), ordinal)
+    return (
+        found.name.decode("utf-8", "replace"), found.multiprocessors, found.memory_bytes,
+        f"{found.major}.{found.minor}", found.memory_bytes_per_s, found.clock_hz
+    )
 
 
 def resident_threads(int ordinal):
     """How many threads a device can hold at once, or 0."""
-    cdef int device = 0, processors = 0, threads = 0
     with nogil:
-        get_device(&device, ordinal)
-        get_attribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)
-        get_attribute(&threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, device)
-    return processors * threads
+        found = devices.describe(devices.look_up(), ordinal)
+    return found.resident_threads
 
 
 def pci_address(int ordinal):

@@ -65,6 +65,7 @@ class Watch:
         on_batch: A plain function, not an async one, that gets each batch as a `Trace` on a
             background thread.
         **monitor_options: `output`, `overwrite`, `max_memory` and `interval`, as for `Monitor`.
+            Rows past `max_memory` are dropped and counted, and never go to a temporary file.
 
     Example:
         with cm.Watch(metrics_port=9464, dump_dir="dumps", hang_timeout=60) as watch:

@@ -16,6 +16,7 @@ from cuda_monitor.tables.container import with_columns
 from tests.cli.support import MS
 from tests.cli.test_large_traces import STEPS, tangled
 from tests.synthetic import T0, Builder
+from tests.synthetic_origins import OriginBuilder
 
 SPAN = (STEPS + 4) * MS
 TIMES = {"start", "end", "timestamp"}
@@ -140,3 +141,20 @@ def test_the_nvtx_ranges_of_many_programs_stay_apart(tmp_path):
     save_job([program(start) for start in range(0, 800, 100)], tmp_path / "job")
     trace = cm.load(tmp_path / "job")
     assert len(set(trace.ranges.id)) == len(set(trace.kernels.correlation_id)) == 8
+
+
+def test_ids_do_not_depend_on_the_kinds_that_are_loaded(traces, tmp_path):
+    alone, whole = cm.load(tmp_path / "job", kinds=["kernels"]), cm.load(tmp_path / "expected")
+    assert alone.kernels.correlation_id.tolist() == whole.kernels.correlation_id.tolist()
+
+
+def test_a_tensor_lives_on_through_a_trace_without_any(tmp_path):
+    def part(start, *tensor):
+        builder = OriginBuilder(pid=50)
+        builder.kernel("work", start + 20, start + 30)
+        if tensor:
+            builder.tensor(start + 10, *tensor, builder.origin("/net.py:1:forward"))
+        return of_process(builder.tables(), T0 + start, T0 + start + 100)
+
+    save_job([part(0, 1, 100, 100), part(100), part(200, 2, 30, 130)], tmp_path / "job")
+    assert cm.load(tmp_path / "job").memory_peak()[["bytes", "count"]].tolist() == [(130, 2)]

@@ -1,10 +1,10 @@
 """A disk that is nearly full: mocked, and real where a small one can be mounted."""
 
 import errno
+import itertools
 import os
 import shutil
 import sys
-from collections import Counter
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
@@ -15,6 +15,7 @@ import pytest
 
 import cuda_monitor as cm
 from cuda_monitor import formats
+from cuda_monitor._disk_room import claim
 from cuda_monitor.formats import disk
 from cuda_monitor.formats.saved.streaming import TraceWriter
 from tests.cli.support import COMMAND, execute, write
@@ -23,6 +24,7 @@ from tests.formats.samples import assert_same, kernels
 from tests.standin import build
 
 MB, GB, TB = 10**6, 10**9, 10**12
+NEW_DEVICES = itertools.count(1 << 40)
 ROOT = Path(__file__).parents[2]
 
 
@@ -31,8 +33,8 @@ def mocked(monkeypatch):
     """The figures that every disk gives, to a process that has written nothing yet."""
     usage = SimpleNamespace(total=TB, free=TB)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    monkeypatch.setattr(disk, "_most_room_seen", Counter())
-    monkeypatch.setattr(disk, "_granted", Counter())
+    device = next(NEW_DEVICES)
+    monkeypatch.setattr(disk, "claim", lambda _, *figures: claim(device, *figures))
     monkeypatch.delenv(disk.RESERVE_VARIABLE, raising=False)
     return usage
 

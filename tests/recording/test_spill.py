@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cuda_monitor as cm
-from cuda_monitor.formats.saved import streaming
+from cuda_monitor.formats.saved import parts
 from cuda_monitor.recording.batches import spill
 from cuda_monitor.tables import schema
 from tests.recording.support import counts, in_threads, wait_until
@@ -69,7 +69,7 @@ def test_a_drain_of_spilled_rows_leaves_the_monitor_ready_for_more(gpu):
 
 @isolated(V2)
 def test_rows_that_wait_for_a_slow_consumer_reach_it_and_the_output(gpu, tmp_path):
-    mock.patch.object(streaming, "_MOST_PART_ROWS", 70_000).start()
+    mock.patch.object(parts, "FULL_ROWS", 70_000).start()
     batches, resume = [], threading.Event()
 
     def consume(batch):

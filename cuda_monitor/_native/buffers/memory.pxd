@@ -1,8 +1,6 @@
 cimport cython
 from libc.stdint cimport uint8_t
 
-from cuda_monitor._disk_room cimport DiskRoom
-
 cdef enum:
     # The decoder moves 16 bytes at a time, so it may touch this much past a record or a row.
     SLACK = 16
@@ -15,7 +13,6 @@ cdef class Budget:
     cdef size_t pool
     cdef bytes spill_template
     cdef const char* spill_name  # The same, for use without the GIL.
-    cdef DiskRoom spill_room
     cdef size_t next_spill  # After a failure, nothing is spilled until then, by the steady clock.
 
     cdef bint reserve(self, size_t size) noexcept nogil

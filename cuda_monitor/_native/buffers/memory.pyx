@@ -21,6 +21,7 @@ from posix.mman cimport (
 )
 from posix.unistd cimport close, pwrite, unlink
 
+from cuda_monitor._disk_room cimport may_write
 from cuda_monitor._native.system cimport (
     atomic_add,
     atomic_get,
@@ -31,6 +32,8 @@ from cuda_monitor._native.system cimport (
 )
 
 import os
+
+from cuda_monitor._disk_room import read_chosen_reserve
 
 cdef extern from "<sys/mman.h>" nogil:
     enum: MREMAP_MAYMOVE
@@ -58,7 +61,7 @@ cdef class Budget:
         if spill_folder is not None:
             self.spill_template = os.fsencode(os.path.join(spill_folder, "cuda-monitor-XXXXXX"))
             self.spill_name = self.spill_template
-            self.spill_room = DiskRoom()
+            read_chosen_reserve()
 
     @property
     def used(self):
@@ -119,7 +122,7 @@ cdef bint is_worth_spilling(const Block* block, Budget budget) noexcept nogil:
 cdef void spill(Block* block, Budget budget) noexcept nogil:
     """Move the block's bytes to its file, if the disk has room to spare."""
     cdef int file = block.file if block.spilled else nameless_file(budget.spill_name)
-    cdef bint has_room = file >= 0 and budget.spill_room.grant(file, block.used)
+    cdef bint has_room = file >= 0 and may_write(file, block.used)
     cdef size_t written = 0
     cdef ssize_t count
     while has_room and written < block.used:

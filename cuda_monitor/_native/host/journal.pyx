@@ -15,11 +15,12 @@ from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_TRUNC, O_WRONLY, open
 from posix.stat cimport mkdir
 from posix.unistd cimport close, getpid, usleep, write
 
-from cuda_monitor._disk_room cimport DiskRoom
+from cuda_monitor._disk_room cimport may_write
 from cuda_monitor._native.buffers.pool cimport PoolBuffer
 from cuda_monitor._native.buffers.queue cimport oldest_with_records
 from cuda_monitor._native.buffers.queue_state cimport QueueState, queue_with_window
 from cuda_monitor._native.decode.decoder cimport Decoder
+from cuda_monitor._native.host cimport devices
 from cuda_monitor._native.host cimport journal_entries as entries
 from cuda_monitor._native.host.journal_entries cimport NAME_BYTES, Entry, Segment, add_chunk
 from cuda_monitor._native.host.scopes cimport ScopeLog
@@ -42,6 +43,8 @@ from cuda_monitor._native.workarounds.entry cimport flush_aside
 
 import os
 
+from cuda_monitor._disk_room import read_chosen_reserve
+
 
 cdef enum:
     FOLDER_BYTES = 4096  # The system takes no longer path.
@@ -57,7 +60,7 @@ cdef int64_t GPU_PATIENCE_NS = 2_000_000_000
 cdef int64_t LAST_WRITE_PATIENCE_NS = 4_000_000_000
 
 cdef void* decoder
-cdef DiskRoom disk_room
+cdef devices.Driver driver
 cdef bytes compilations_owner
 cdef int64_t interval_ns
 cdef size_t owner, writes_asked, writes_done
@@ -67,7 +70,7 @@ cdef pthread_mutex_t writing
 cdef int64_t saved_at
 cdef char journal_folder[FOLDER_BYTES]
 cdef char trace_prefix[PREFIX_BYTES]
-cdef Segment header
+cdef Segment header, device_chunks
 cdef bytes header_owner
 
 
@@ -110,8 +113,9 @@ cdef bint write_segment(Entry* entry, Segment segment) noexcept nogil:
             create_folders(draft)
         if file < 0:
             file = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0o666)
-    cdef bint is_written = disk_room.grant(file, segment.size)
-    is_written = is_written and (entry.written_segments or write_all(file, header))
+    cdef bint is_written = may_write(file, segment.size)
+    if is_written and not entry.written_segments:
+        is_written = write_all(file, header) and write_all(file, device_chunks)
     is_written = is_written and write_all(file, segment)
     entry.written_segments += 1
     return not close(file) and is_written and not rename(draft, target)
@@ -209,6 +213,23 @@ cdef bint is_python_late() noexcept nogil:
     return steady() > saved_at + interval_ns + LATE_TAKE_NS
 
 
+cdef void describe_devices() noexcept nogil:
+    """Python may not have run since CUDA was initialised. The text is as in a spool."""
+    cdef char text[512]
+    cdef devices.Description found
+    cdef int ordinal, size
+    for ordinal in range(devices.count(driver)):
+        found = devices.describe(driver, ordinal)
+        size = snprintf(
+            text, sizeof(text), "%d %d %zu %zu %zu %d.%d %s", ordinal, found.multiprocessors,
+            found.memory_bytes, found.memory_bytes_per_s, found.clock_hz, found.major, found.minor,
+            found.name
+        )
+        add_chunk(&device_chunks, "device", text, size)
+        size = snprintf(text, sizeof(text), "%d %zu", ordinal, found.resident_threads)
+        add_chunk(&device_chunks, "resident_threads", text, size)
+
+
 cdef void take_a_turn() noexcept nogil:
     cdef size_t asked = atomic_get(&writes_asked)
     cdef bint is_last = asked != writes_done
@@ -218,6 +239,8 @@ cdef void take_a_turn() noexcept nogil:
     if is_due:
         flush_aside(decoder)
     entries.copy_new_rows()
+    if not device_chunks.size:
+        describe_devices()
     if is_due:
         write_entries()
     atomic_set(&writes_done, asked)
@@ -262,11 +285,13 @@ def begin(
 
     Its segments go under `folder`. `description` is as for `commit`.
     """
-    global decoder, interval_ns, disk_room
+    global decoder, driver, interval_ns
     cdef pthread_t thread
     snprintf(journal_folder, FOLDER_BYTES, "%s", <const char*>folder)
     decoder, interval_ns = <void*>source, <int64_t>(interval * 1e9)
-    disk_room = DiskRoom()
+    read_chosen_reserve()
+    with nogil:
+        driver = devices.look_up()
     entries.follow(source, scopes, signs_of_use, began)
     pthread_mutex_init(&writing, NULL)
     commit((), 0, description, b"[]")
@@ -310,7 +335,7 @@ def commit(renames, int64_t until, description, bytes open_ranges not None):
 
 
 def set_compilations(bytes encoded not None):
-    """Replace what the entries are told of compiled code. It never waits for the disk."""
+    """Replace what the entries are told of compiled code. It never waits for the journal's disk."""
     global compilations_owner
     if is_kept():
         entries.set_compilations(Segment(encoded, len(encoded)))

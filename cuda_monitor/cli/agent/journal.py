@@ -24,8 +24,7 @@ from cuda_monitor.formats.saved.streaming import Renames
 from cuda_monitor.recording.compiled import packing
 from cuda_monitor.recording.compiled.listening import by_wrapper
 from cuda_monitor.recording.instruments.collectives import group_members
-from cuda_monitor.recording.instruments.local_memory import resident_threads
-from cuda_monitor.recording.origins import paths, torch_layout
+from cuda_monitor.recording.origins import paths, torch_layout, tracking
 from cuda_monitor.recording.recording import Recording
 from cuda_monitor.tables import Health, Info, Tables, schema
 
@@ -37,7 +36,7 @@ class ProcessFacts(NamedTuple):
     """When its recording did."""
     type_names: dict[int, str]
     group_members: dict[int, str]
-    resident_threads: dict[int, int]
+    failures: dict[str, str | None]
     framework_folders: list[str]
 
 
@@ -115,7 +114,7 @@ class Journal:
             self._began,
             torch_layout.type_names,
             group_members(),
-            {device.id: resident_threads(device.id) for device in info.devices},
+            dict(tracking.failures),
             paths.framework_folders(),
         )
         chunks = {

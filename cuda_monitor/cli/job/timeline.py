@@ -8,6 +8,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from cuda_monitor import formats
 from cuda_monitor.analysis.pieces import Pieces, as_pieces
 from cuda_monitor.analysis.ranks.clocks import Clock, clock_name, estimate_clocks
 from cuda_monitor.analysis.ranks.processes import JobProcess, by_cycle, gather
@@ -39,7 +40,7 @@ def export_job(
     sources = trace_files(traces)
     if len(sources) == 1:
         with progress("Loading"):
-            if large := sources[0].large():
+            if large := formats.open_large(sources[0].path, *sources[0].further):
                 return large
             loaded = sources[0].processes(None)
         if len(loaded) == 1:

@@ -17,9 +17,9 @@ from cuda_monitor._native.buffers.memory import Budget
 from cuda_monitor.cli.agent.journal import OpenRange, ProcessFacts, open_ranges
 from cuda_monitor.cli.agent.profiler_range import ProfilerRange
 from cuda_monitor.cli.agent.settings import Settings
+from cuda_monitor.cli.spool import segments
 from cuda_monitor.cli.spool.journal_origins import JournalOrigins
 from cuda_monitor.cli.spool.journal_scopes import EarlierRanges, JournalScopes
-from cuda_monitor.cli.spool.segments import SegmentQueue
 from cuda_monitor.cupti._enums import ActivityKind
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.recording.batches.builder import BatchBuilder, SelectionDecoder
@@ -32,7 +32,7 @@ from cuda_monitor.recording.instruments.operators import OperatorInstrument
 from cuda_monitor.recording.instruments.origins import OriginInstrument
 from cuda_monitor.recording.instruments.tensors import TensorInstrument
 from cuda_monitor.recording.instruments.whole_graphs import WholeGraphInstrument
-from cuda_monitor.recording.origins import paths, torch_layout
+from cuda_monitor.recording.origins import catalog, paths, torch_layout, tracking
 from cuda_monitor.recording.selection import Choice, Selection, parse
 from cuda_monitor.recording.session import session
 from cuda_monitor.recording.session.member import Member
@@ -48,10 +48,12 @@ class JournalReader:
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._folder, self._settings = folder, settings
-        self._segments = SegmentQueue(folder)
+        self._segments = segments.SegmentQueue(folder)
         self._bounds: ProfilerRange | None = None
         self._info = Info()
         self._texts = [b""]
+        self._compilations = b""
+        self._resident_threads: defaultdict[int, int] = defaultdict(int)
         self._is_taken = False
         self._open_ranges: list[OpenRange] = []
         self._absent: defaultdict[int, set[int]] = defaultdict(set)
@@ -93,6 +95,7 @@ class JournalReader:
                     health += Health(unknown=int(content))
                 case _:
                     self._read(name, content)
+        self._stand_in_for_process()
         blocks = [
             (np.frombuffer(rows[table], dtype), False, self._absent[table])
             for table, dtype in enumerate(self._decoder.dtypes.values())
@@ -106,6 +109,14 @@ class JournalReader:
         batch = self._builder.with_launchers(batch, is_last=is_last)
         return self._bounds.cut(batch) if self._bounds else batch
 
+    def _stand_in_for_process(self) -> None:
+        """The instruments ask this process what they would ask the agent's. One thread converts."""
+        torch_layout.type_names.update(self._facts.type_names)
+        paths.adopted_framework_folders.update(self._facts.framework_folders)
+        tracking.failures = self._facts.failures
+        packing.adopt(self._compilations)
+        catalog.forget()
+
     def _read(self, name: str, content: bytes) -> None:
         match name:
             case "manifest":
@@ -114,10 +125,14 @@ class JournalReader:
                 self._prepare(json.loads(content))
             case "facts":
                 self._facts = msgspec.convert(json.loads(content), ProcessFacts, str_keys=True)
-                torch_layout.type_names.update(self._facts.type_names)
-                paths.adopted_framework_folders.update(self._facts.framework_folders)
             case "compilations":
-                packing.adopt(content)
+                self._compilations = content
+            case "device":
+                device = segments.device(content.decode(errors="backslashreplace"))
+                if device.id >= len(self._info.devices):
+                    self._info = replace(self._info, devices=(*self._info.devices, device))
+            case "resident_threads":
+                ordinal, self._resident_threads[ordinal] = map(int, content.split())
             case "is_in_range" if self._settings.profiler_range:
                 self._bounds = ProfilerRange(is_on=json.loads(content))
             case "open_ranges":
@@ -158,7 +173,7 @@ class JournalReader:
             self._origins,
             _JournalCollectives(*owners, members=facts.group_members),
             GraphReplayInstrument(*owners, is_of_other_process=True),
-            LocalMemoryInstrument(*owners, lambda device: facts.resident_threads.get(device, 0)),
+            LocalMemoryInstrument(*owners, self._resident_threads.__getitem__),
             self._earlier_ranges,
             NvtxInstrument(*owners),
             OperatorInstrument(*owners),

@@ -22,7 +22,7 @@ from cuda_monitor.recording.selection import Selection
 from cuda_monitor.recording.session import session
 from cuda_monitor.recording.session.classic import classic_layout
 from cuda_monitor.recording.session.member import Member
-from cuda_monitor.tables import Device, Health, Info, Tables
+from cuda_monitor.tables import Health, Info, Tables
 
 _WORKER = "pt_autograd"
 """Such a thread of PyTorch works for another. Any other is taken to be the program's own."""
@@ -125,9 +125,7 @@ class SpoolReader:
             case "variable":
                 variable, _, self._variables[variable] = text.partition("=")
             case "device":
-                *numbers, capability, model = text.split(" ", 6)
-                number, processors, memory, bandwidth, clock = map(int, numbers)
-                device = Device(number, model, processors, memory, capability, bandwidth, clock)
+                device = segments.device(text)
                 self._info = replace(self._info, devices=(*self._info.devices, device))
 
     def _build(self, draft: Draft) -> Tables:

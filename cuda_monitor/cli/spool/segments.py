@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from cuda_monitor.tables import Device
+
 _BATCH_BYTES = 64 << 20
 
 
@@ -58,3 +60,10 @@ def interned(table: bytes, offset: int = 0) -> dict[int, bytes]:
         entries[offset + at + 4] = table[at + 4 : at + 4 + size]
         at += 4 + -size % 4 + size
     return entries
+
+
+def device(text: str) -> Device:
+    """The one that a "device" chunk describes."""
+    *numbers, capability, model = text.split(" ", 6)
+    number, processors, memory, bandwidth, clock = map(int, numbers)
+    return Device(number, model, processors, memory, capability, bandwidth, clock)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cuda_monitor.analysis.columns import Column, has
+from cuda_monitor.analysis.columns import Column
 from cuda_monitor.formats import cycles
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.formats.saved.reading import GroupReader
@@ -28,9 +28,10 @@ _RANGE_OFFSET = 1 << 48
 def joined_survey(traces: Sequence[Path], is_wanted: Callable[[str], bool]) -> Survey:
     """The traces lie side by side, so a part is named from the folder that holds them all.
 
-    Ids that a later trace counts anew are raised as they are read, as `join_cycles` would.
+    Ids that a later trace counts anew are raised as they are read, as `join_cycles` would. All the
+    tables decide that, so the ids do not depend on which are wanted.
     """
-    surveys = [_from_parent(Survey.of(FolderStorage(trace), is_wanted)) for trace in traces]
+    surveys = [_from_parent(Survey.of(FolderStorage(trace))) for trace in traces]
     surveys.sort(key=lambda survey: survey.manifest.info.start or 0)
     whole = concat([Tables(health=s.manifest.health, info=s.manifest.info) for s in surveys])
     storage, damage = FolderStorage(traces[0].parent), Damage()
@@ -39,11 +40,18 @@ def joined_survey(traces: Sequence[Path], is_wanted: Callable[[str], bool]) -> S
     reader = GroupReader(storage, damage)
     for space in cycles.DEFINITIONS:
         surveys = list(_with_ids_apart(surveys, space, reader))
-    context = {schema.UNRECORDED: cycles.gaps([survey.manifest.info for survey in surveys])}
-    if releases := list(_releases(surveys, reader)):
+    gaps = cycles.gaps([survey.manifest.info for survey in surveys])
+    context = {schema.UNRECORDED: gaps}
+    if is_wanted("tensors") and (releases := list(_releases(surveys, gaps, reader))):
         context["tensors"] = join("tensors", releases)
     manifest = Manifest(whole.info, whole.health, {})
-    return Survey(storage.path, manifest, _joined_tables(surveys), damage, True, context)
+    tables = [
+        table
+        for table in _joined_tables(surveys)
+        if table.name in schema.ORIGIN_TABLES
+        or is_wanted(table.name.removeprefix(schema.INCOMPLETE))
+    ]
+    return Survey(storage.path, manifest, tables, damage, True, context)
 
 
 def _from_parent(survey: Survey) -> Survey:
@@ -77,13 +85,14 @@ def _joined_tables(surveys: list[Survey]) -> list[StoredTable]:
 def _with_ids_apart(surveys: list[Survey], space: str, reader: GroupReader) -> Iterator[Survey]:
     """Traces go on from one another, and share their ids, until one defines an id again."""
     name, column = cycles.DEFINITIONS[space]
-    # Without calls, nothing ties one trace's work to another's.
-    is_untold = name == "api_calls" and not any(_defining(each, name) for each in surveys)
+    names: Sequence[str] = [name]
+    if name == "api_calls" and not any(_defining(each, names, column) for each in surveys):
+        names = schema.GPU_TABLES
     run: list[RowGroup] = []
     offset = highest = 0
     for survey in surveys:
-        own = _defining(survey, name)
-        if is_untold or _share_an_id(run, own, column, reader):
+        own = _defining(survey, names, column)
+        if _share_an_id(run, own, column, reader):
             run, offset = [], offset + _RANGE_OFFSET if space == "range" else highest
         run += own
         if offset:
@@ -98,15 +107,14 @@ def _with_ids_apart(surveys: list[Survey], space: str, reader: GroupReader) -> I
         yield survey
 
 
-def _defining(survey: Survey, name: str) -> list[RowGroup]:
-    """The groups of a table that are not context, or those of an origin table, which all are."""
-    is_context = name in schema.ORIGIN_TABLES
-    columns = dict(cycles.DEFINITIONS.values())
+def _defining(survey: Survey, names: Sequence[str], column: str) -> list[RowGroup]:
+    """The groups of these tables that are not context, or of an origin table, which all are."""
     return [
         group
         for table in survey.tables
-        if (table.name, table.is_context) == (name, is_context)
-        and has(np.empty(0, table.dtype), columns[name])
+        if table.name in names
+        and table.is_context == (table.name in schema.ORIGIN_TABLES)
+        and column in (table.dtype.names or ())
         for group in table.groups
         if group.rows
     ]
@@ -169,7 +177,7 @@ def _raised(table: StoredTable, space: str, offset: int) -> StoredTable:
     return table._replace(groups=groups)
 
 
-def _releases(surveys: list[Survey], reader: GroupReader) -> Iterator[Rows]:
+def _releases(surveys: list[Survey], gaps: Rows, reader: GroupReader) -> Iterator[Rows]:
     """Those of the tensors that went in the time between two traces, as at an `exec`."""
 
     def context(survey: Survey) -> Rows:
@@ -184,7 +192,8 @@ def _releases(surveys: list[Survey], reader: GroupReader) -> Iterator[Rows]:
         if table.name == "tensors" and not table.is_context and any(g.rows for g in table.groups)
     ]
     for (earlier, table), (later, _) in pairwise(recorded):
-        if len(cycles.gaps([earlier.manifest.info, later.manifest.info])):
+        ended, resumed = earlier.manifest.info.end or 0, later.manifest.info.start or 0
+        if ((gaps["start"] >= ended) & (gaps["end"] <= resumed)).any():
             live = context(earlier)
             for group in table.groups:
                 events = join("tensors", [live, reader.rows([group], table.dtype)])

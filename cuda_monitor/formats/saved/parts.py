@@ -28,6 +28,8 @@ from cuda_monitor.tables import Rows, StringsBuilder, schema
 
 GROUP_ROWS = 1 << 17
 """Rows in a full row group: the unit of memory use, and of skipping by time."""
+FULL_ROWS = 8 * GROUP_ROWS
+"""A stream writes a batch in parts of at most so many rows, and never replaces one that is full."""
 
 _GROUP_BYTES = 16 << 20
 _LAYOUT_KEY = b"cuda_monitor"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -213,13 +214,17 @@ def _cuts(tables: list[StoredTable]) -> list[int]:
 def _unmerged_parts(trace: storage.TraceStorage, survey: Survey) -> dict[str, bytes]:
     """A writer replaces its context, and deletes the latest small parts when it merges them."""
     held: dict[str, bytes] = {}
-    names = dict.fromkeys(group.part for table in survey.tables for group in table.groups)
-    for _, in_folder in groupby(reversed(names), posixpath.dirname):
+    rows = Counter[str]()
+    for group in (group for table in survey.tables for group in table.groups):
+        rows[group.part] += group.rows
+    for _, in_folder in groupby(reversed(rows), posixpath.dirname):
         room = _MOST_HELD_BYTES
         for name in in_folder:
             first, last = parts.batches(posixpath.basename(name)) or (0, 0)
+            if first != last or rows[name] == parts.FULL_ROWS:
+                break
             with survey.damage.reading(name):
-                if first != last or not isinstance(where := trace.get(name), Path):
+                if not isinstance(where := trace.get(name), Path):
                     break
                 if (room := room - where.stat().st_size) < 0:
                     break

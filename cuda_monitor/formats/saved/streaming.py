@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuda_monitor._disk_room import chosen_reserve
+from cuda_monitor._disk_room import read_chosen_reserve
 from cuda_monitor._errors import UsageError
 from cuda_monitor.formats import disk, files
 from cuda_monitor.formats.libraries import pa
@@ -27,8 +27,6 @@ PART_BYTES = 128 << 20
 """A part is closed once it is this large."""
 PART_BATCHES = 512
 """A stream's small parts are merged into one once there are this many."""
-_MOST_PART_ROWS = 8 * parts.GROUP_ROWS
-"""A batch's table is written in parts of this many rows. Those that are full are not merged."""
 
 Renames = Sequence[tuple[Path, Path]]
 """Drafts, each with the path that it is to have."""
@@ -64,7 +62,7 @@ class TraceWriter:
         self._totals: Tables | None = None
         self._context: set[str] = set()
         self._stored_origins = {table: set[object]() for table in schema.ORIGIN_TABLES}
-        chosen_reserve()  # A mistake in it is reported before anything is recorded.
+        read_chosen_reserve()  # A mistake in it is reported before anything is recorded.
         self._claim = targets.claim_folder(self.path, overwrite)
         self._holds_old_trace = manifest.exists_in(self.path)
         try:
@@ -161,7 +159,7 @@ class TraceWriter:
             _SmallPart.of(table, piece, tables.strings)
             for table, rows in growing.items()
             if len(rows)
-            for piece in parts.slices(rows, _MOST_PART_ROWS)
+            for piece in parts.slices(rows, parts.FULL_ROWS)
         ]
         context = {
             table: _SmallPart.of(table, rows, tables.strings).content
@@ -233,7 +231,7 @@ class _SmallPart(NamedTuple):
     @classmethod
     def of(cls, table: str, rows: Rows, strings: Sequence[str]) -> _SmallPart:
         groups = list(parts.encode_groups(table, rows, strings))
-        kept = groups if len(rows) < _MOST_PART_ROWS else []
+        kept = groups if len(rows) < parts.FULL_ROWS else []
         return cls(table, len(rows), kept, parts.content(groups))
 
 

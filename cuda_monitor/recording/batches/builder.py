@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 _LOGGED_CALLS = "logged_calls"
 _STATIC_TABLES = ("device", "context", "stream")
+_LATEST_ROWS = 1 << 19
+"""So many tell who is launching. All those of a batch that has spilled may not fit in memory."""
 _FORGOTTEN = "some GPU work came too long after its launch for its own batch to tell its scope"
 
 _readable = lru_cache(maxsize=8192)(readable)
@@ -184,7 +186,8 @@ class BatchBuilder:
         if not is_last:
             from cuda_monitor.analysis.workers import carry_over
 
-            self._launchers = carry_over(batch)
+            latest = {table: rows[-_LATEST_ROWS:] for table, rows in batch.arrays.items()}
+            self._launchers = carry_over(replace(batch, arrays=latest))
         return batch
 
     def _open_launches(self, under_way: list[dict[str, int]], draft: Draft) -> Rows:

@@ -73,6 +73,9 @@ class _RecentCompilations:
             self.pop(next(iter(self._by_key)))
         self.on_add()
 
+    def clear(self) -> None:
+        self._by_key, self._size = {}, 0
+
     def pop(self, key: object) -> tuple[Compilation, ...]:
         dropped = self._by_key.pop(key, ())
         self._size -= sum(each.size() for each in dropped)

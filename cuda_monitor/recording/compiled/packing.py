@@ -20,11 +20,18 @@ def pack() -> bytes:
     return b"".join(kept.packed for _, kept in compilations)
 
 
-@functools.lru_cache(maxsize=16)
 def adopt(packed: bytes) -> None:
-    """Keep another process's compilations as if they had been made here."""
+    """Keep another process's compilations in place of any others, which may share their keys."""
+    by_wrapper.clear()
+    for key, compilation in _unpacked(packed):
+        by_wrapper.add(key, compilation)
+
+
+@functools.lru_cache(maxsize=16)
+def _unpacked(packed: bytes) -> list[tuple[str, Compilation]]:
     import msgspec  # Here, so that the process that packs them does without it.
 
-    for line in gzip.decompress(packed).splitlines():
-        key, traced, *texts = json.loads(line)
-        by_wrapper.add(key, Compilation(msgspec.convert(traced, TracedGraph), *texts))
+    return [
+        (key, Compilation(msgspec.convert(traced, TracedGraph), *texts))
+        for key, traced, *texts in map(json.loads, gzip.decompress(packed).splitlines())
+    ]

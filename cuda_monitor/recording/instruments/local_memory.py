@@ -23,14 +23,14 @@ _FIRST_ROWS = 4096
 _MOST_WAITING = 4096
 """A launch that a graph captures has an answer, but never a kernel."""
 
-resident_threads = cache(_driver.resident_threads)
+_resident_threads = cache(_driver.resident_threads)
 
 
 @dataclass(eq=False)
 class LocalMemoryInstrument(Instrument):
     """It subtracts the driver's answers from the totals in the same launches' records."""
 
-    threads_of: Callable[[int], int] = field(default_factory=lambda: resident_threads)
+    threads_of: Callable[[int], int] = field(default_factory=lambda: _resident_threads)
     """How many threads a device can hold at once, or 0."""
     _waiting: dict[int, int] = field(default_factory=dict)
     """The answers whose kernels have yet to come, by the low 32 bits of their correlation ids."""

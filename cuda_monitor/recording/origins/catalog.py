@@ -52,6 +52,13 @@ def origin_tables(nodes: Iterable[int]) -> Tables:
     return Tables(strings=strings.build(), context=context)
 
 
+def forget() -> None:
+    """Read every path anew from now on, as they have come to mean something else."""
+    global _reader
+    with _lock:
+        _reader = PathReader()
+
+
 def _frame_row(level: StackLevel, strings: StringsBuilder) -> dict[str, int]:
     return {
         "id": level.id,

@@ -33,7 +33,7 @@ _GREEN = (
 
 _lock = new_lock()
 _kinds: set[str] = set()
-_failures: dict[str, str | None] = {}
+failures: dict[str, str | None] = {}
 """For each kind whose experiment has run, what is missing because it failed."""
 _torch: Any = None
 _naming: NamingThread | None = None
@@ -50,7 +50,7 @@ def update(kinds: Set[str]) -> None:
 
 def failure(kind: str) -> str | None:
     """What a trace of this kind lacks, because Python or PyTorch is not laid out as expected."""
-    return _failures.get(kind) if can_read_stacks() else _NO_STACKS
+    return failures.get(kind) if can_read_stacks() else _NO_STACKS
 
 
 @cache
@@ -78,8 +78,8 @@ def _apply() -> None:
     if _kinds and not can_read_stacks():
         return
     needs_names = bool(_kinds) and _torch is not None
-    for kind in sorted(_kinds - _failures.keys()) if needs_names else ():
-        _failures[kind] = _experiment(kind)
+    for kind in sorted(_kinds - failures.keys()) if needs_names else ():
+        failures[kind] = _experiment(kind)
     if needs_names and _naming is None and not has_green_threads():  # Naming waits in native code.
         _naming = NamingThread()
     current.turn(bool(_kinds))

@@ -54,6 +54,7 @@ def extension(tmp_path_factory):
         #include <glob.h>
         #include <pthread.h>
         #include <signal.h>
+        #include <stdio.h>
         #include <stdlib.h>
         #include <unistd.h>
         static pthread_t worker;
@@ -135,7 +136,9 @@ def extension(tmp_path_factory):
         /* Waits until `run` has made a trace of a journal. */
         void wait_for_journal(void) {{
             glob_t found;
-            while (glob("job/*-*-??????????*/kernels/part-*", 0, NULL, &found)) usleep(10000);
+            char pattern[64];
+            sprintf(pattern, "job/*-%d-??????????*/kernels/part-*", getpid());
+            while (glob(pattern, 0, NULL, &found)) usleep(10000);
         }}
         void work_until_journaled(void) {{ work(NULL), wait_for_journal(); }}
         void work_until_killed(int victim) {{

@@ -82,11 +82,14 @@ def test_collectives_keep_their_sizes_and_groups_and_a_captured_one_counts_once(
     assert trace._tables.strings[trace["collectives"]["group_ranks_id"][-1]] == "[4, 6]"
 
 
-def test_code_that_was_compiled_after_the_last_save_has_its_sources(killed):
-    trace = killed("""
+def test_each_process_has_its_own_sources_of_code_compiled_after_its_last_save(
+    run_shell, with_torch, extension
+):
+    with_torch(f"""{UNTIL_SAVED}
         from cuda_monitor.recording.compiled import Source, listening, traced
         wait_until_saved()
-        source = Source((("model \\udcff.py", 12, "forward"),), "layers.3", "Net", "linear", False)
+        module = "layers." + os.environ["RANK"]
+        source = Source((("model \\udcff.py", 12, "forward"),), module, "Net", "linear", False)
         operation = traced.TracedOperation("linear", ("forward", "up(x)"), source)
         wrapper = '''def call(args):
             # Topologically Sorted Source Nodes: [linear], Original ATen: [aten.mm]
@@ -94,23 +97,38 @@ def test_code_that_was_compiled_after_the_last_save_has_its_sources(killed):
         key = "cab" + "a" * 49
         graph = traced.TracedGraph((operation,), ())
         listening.by_wrapper.add(key, listening.Compilation(graph, "", "", wrapper))
-        names = {"gpu": gpu, "number": call_number("cuLaunchKernel")}
+        names = dict(gpu=gpu, number=call_number("cuLaunchKernel"))
         library = '''class extern_kernels:
             mm = lambda: gpu.cupti.standin_call(number, b"product", b"product", False)'''
         exec(compile(library, "/site-packages/library.py", "exec"), names)
-        exec(compile(wrapper, f"/cache/ab/{key}.py", "exec"), names)
+        exec(compile(wrapper, f"/cache/ab/{{key}}.py", "exec"), names)
         names["call"](())
-    """).select(name="product")
-    line, module = (trace.summary(by=by)["name"][-1] for by in ("line", "module"))
-    assert (line, module) == ("model \\udcff.py:12", "layers.3")
-
-
-def test_the_local_memory_of_a_new_function_is_exact(killed):
-    trace = killed("""
-        from tests.recording.test_stack_frames import launch as launch_with_frame
-        wait_until_saved()
-        launch_with_frame(gpu, "spilling", 2640)
+        {extension}.work_until_killed(os.getpid())
     """)
+    _, traces = run_shell("RANK=0 $PYTHON main.py; RANK=1 $PYTHON main.py; true")
+    for rank, trace in enumerate(traces[1::2]):
+        line, module = (
+            trace.select(name="product").summary(by=by)["name"][-1] for by in ("line", "module")
+        )
+        assert (line, module) == ("model \\udcff.py:12", f"layers.{rank}")
+    assert len(traces) == 4
+
+
+def test_devices_and_local_memory_are_known_though_python_never_saved(
+    run_shell, with_torch, extension
+):
+    with_torch(f"""
+        from tests.recording.test_stack_frames import launch as launch_with_frame
+        from tests.standin.gpu import Gpu
+        from cuda_monitor.recording import process
+        process.devices = tuple
+        torch.is_available()
+        launch_with_frame(Gpu(holding_gil=True), "spilling", 2640)
+        {extension}.work_until_killed(os.getpid())
+    """)
+    _, (trace,) = run_shell("$PYTHON main.py; true")
+    device = trace.info.devices[0]
+    assert (device.name, device.multiprocessors) == ("Stand-in GPU", 132)
     assert dict(trace.occupancy()[["name", "local_bytes"]].tolist())["spilling"] == 2640
 
 

@@ -1,0 +1,1 @@
+# The devices are described to Cython alone: see devices.pxd.
