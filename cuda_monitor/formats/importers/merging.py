@@ -9,7 +9,7 @@ import numpy as np
 
 from cuda_monitor.analysis import attribution, workers
 from cuda_monitor.analysis.columns import Column, column, group, where
-from cuda_monitor.formats.cycles import DEFINITIONS, ID_SPACES, gaps, id_columns
+from cuda_monitor.analysis.cycles import DEFINITIONS, ID_SPACES, gaps, id_columns
 from cuda_monitor.tables import Rows, Tables, concat, schema
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cuda_monitor.analysis import cycles
 from cuda_monitor.analysis.columns import Column
-from cuda_monitor.formats import cycles
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.formats.saved.reading import GroupReader
 from cuda_monitor.formats.saved.storage import FolderStorage

@@ -30,7 +30,7 @@ _resident_threads = cache(_driver.resident_threads)
 class LocalMemoryInstrument(Instrument):
     """It subtracts the driver's answers from the totals in the same launches' records."""
 
-    threads_of: Callable[[int], int] = field(default_factory=lambda: _resident_threads)
+    threads_of: Callable[[int], int] = _resident_threads
     """How many threads a device can hold at once, or 0."""
     _waiting: dict[int, int] = field(default_factory=dict)
     """The answers whose kernels have yet to come, by the low 32 bits of their correlation ids."""
