@@ -102,8 +102,9 @@ class Quirk(QuirkFacts, Enum):
     )
     FLUSH_RACE = (
         130200,
-        130499,
-        "A buffer can come back while a thread is still writing a record, which is then lost.",
+        NEWEST,
+        "A buffer can come back while a thread is still writing a record, which is then lost. From"
+        " 13.5, that thread can crash.",
         "Launches pause during a flush, which first waits up to 0.25 s for any module load."
         " Decoding waits until other records are written.",
     )

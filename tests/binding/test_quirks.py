@@ -15,7 +15,7 @@ from cuda_monitor.cupti.quirks import Quirk, affected_releases
         (Quirk.DISABLE_DEADLOCK, "up to 13.0.0"),
         (Quirk.GRAPH_BUFFER_REUSE, "12.9 to 13.0.0"),
         (Quirk.NO_AUTOMATIC_RANGES, "12.8"),
-        (Quirk.FLUSH_RACE, "13.2 to 13.4"),
+        (Quirk.FLUSH_RACE, "from 13.2"),
         (Quirk.GRAPH_MODE_STICKS, "from 13.5"),
         (Quirk.WORKER_DEADLOCK, "all"),
     ],

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Self
 
 from cuda_monitor.cli.agent import journal
-from cuda_monitor.cli.agent.saver import shows_use
 from cuda_monitor.cli.agent.settings import Settings
 from cuda_monitor.cli.spool.journal_reader import JournalReader
 from cuda_monitor.cli.terminal import describe, say
@@ -82,7 +81,8 @@ class _JournalConversion:
     def advance(self, readers: list[JournalReader], *, is_last: bool) -> None:
         """Convert the segments that are waiting."""
         for batch in self.reader.batches(readers, is_last=is_last):
-            if self._writer is None and not shows_use(batch):
+            # One without rows is saved too, or its time would count as unrecorded.
+            if self._writer is None and batch.info.start is None:
                 continue
             self._writer = self._writer or TraceWriter(self._trace, info=batch.info)
             self._writer.write(batch)
