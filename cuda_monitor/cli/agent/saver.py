@@ -27,7 +27,7 @@ SIGNS_OF_USE = (*schema.GPU_TABLES, "incomplete_kernels", "api_calls")
 _MAX_HELD_BYTES = 16 << 20
 
 
-def shows_use(batch: Tables) -> bool:
+def _shows_use(batch: Tables) -> bool:
     """Whether it has a row that a process without CUDA would not have."""
     return any(len(batch[table]) for table in SIGNS_OF_USE)
 
@@ -91,7 +91,7 @@ class BatchSaver:
 
     def _write(self, batch: Tables) -> None:
         tables = self._bounds.cut(batch) if self._bounds else batch
-        if self._writer is None and not shows_use(tables):
+        if self._writer is None and not _shows_use(tables):
             self._hold(tables)
             self._publish(batch, ())
             return

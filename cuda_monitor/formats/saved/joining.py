@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cuda_monitor.analysis import cycles
+from cuda_monitor.analysis import _groups, cycles
 from cuda_monitor.analysis.columns import Column
 from cuda_monitor.formats.saved.manifest import Manifest
 from cuda_monitor.formats.saved.reading import GroupReader
@@ -143,10 +143,8 @@ def _share_an_id(
 
     for chunk in _chunks(meeting(fewer, more) if fewer else []):
         ids = ids_of(chunk)
-        for group in meeting(more, chunk):
-            own = ids_of([group])
-            if (np.searchsorted(ids, own) < np.searchsorted(ids, own, "right")).any():
-                return True
+        if any((_groups.find(ids, ids_of([group])) >= 0).any() for group in meeting(more, chunk)):
+            return True
     return False
 
 

@@ -114,7 +114,8 @@ def _write_joined(trace: SavedPieces, folder: Path) -> None:
             parts.write(folder / name, 0, encoded(table, name))
     for table_name, rows in survey.joint_context.items():
         name = manifest.context_folder(table_name)
-        parts.write(folder / name, name in counts, parts.encode_groups(table_name, rows, ()))
+        number = 1 if name in counts else 0
+        parts.write(folder / name, number, parts.encode_groups(table_name, rows, ()))
         counts[name] += len(rows)
     outline = trace.outline
     (folder / manifest.NAME).write_bytes(Manifest(outline.info, outline.health, counts).encode())

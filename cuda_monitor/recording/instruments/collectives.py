@@ -50,16 +50,18 @@ class CollectiveInstrument(Instrument):
         labels = where(labels, labels["collective"] != 0)
         if not (len(logged) or len(earlier) or len(labels)):
             return
+        members = self._members()
         texts = b"".join(map(tree.text, labels["collective"].tolist()))
-        captured = self._rows(np.frombuffer(texts, _CAPTURED_CALL), draft)
+        captured = _rows(np.frombuffer(texts, _CAPTURED_CALL), members, draft)
         captured["graph_node_id"] = labels["graph_node_id"]
         captured["timestamp"] = np.maximum(labels["since"], self.began)
         keys = labels[["graph_node_id", "since"]].tolist()
         is_new = np.array([self._note_replay(key) for key in keys], np.bool_)
         if len(logged) or is_new.any():
-            draft.add("collectives", np.concatenate([captured[is_new], self._rows(logged, draft)]))
+            own = np.concatenate([captured[is_new], _rows(logged, members, draft)])
+            draft.add("collectives", own)
         draft.context["collectives"] = np.concatenate(
-            [captured[~is_new], self._rows(earlier, draft)]
+            [captured[~is_new], _rows(earlier, members, draft)]
         )
         draft.note_missing_detail(tracking.failure("collectives"))
 
@@ -72,21 +74,6 @@ class CollectiveInstrument(Instrument):
             self._reported_nodes.popitem(last=False)
         return is_new
 
-    def _rows(self, calls: Rows, draft: Draft) -> Rows:
-        rows = np.zeros(len(calls), schema.dtype("collectives"))
-        for name in set(calls.dtype.names or ()) & set(rows.dtype.names or ()):
-            rows[name] = calls[name]
-        kinds = calls[["operation", "group", "group_size"]].tolist()
-        ids = {kind: tuple(draft.strings.add_all(self._texts(*kind))) for kind in set(kinds)}
-        rows[["operation_id", "group_id", "group_ranks_id"]] = [ids[kind] for kind in kinds]
-        return rows
-
-    def _texts(self, operation: int, group: int, size: int) -> tuple[str, str, str]:
-        name = nccl.OPERATIONS[operation]
-        # A pair of ranks that send to each other can have a communicator that is no process group.
-        members = "" if name == "send_recv" else self._members().get(size, "")
-        return name, f"{group >> 32:08x}" if group else "", members
-
     def _members(self) -> dict[int, str]:
         return group_members()
 
@@ -98,3 +85,20 @@ def group_members() -> dict[int, str]:
     for ranks in list(getattr(world, "pg_group_ranks", {}).values()):
         found[len(ranks)].add(str(sorted(ranks)))
     return {size: texts.pop() for size, texts in found.items() if len(texts) == 1}
+
+
+def _rows(calls: Rows, members: dict[int, str], draft: Draft) -> Rows:
+    rows = np.zeros(len(calls), schema.dtype("collectives"))
+    for name in set(calls.dtype.names or ()) & set(rows.dtype.names or ()):
+        rows[name] = calls[name]
+    kinds = calls[["operation", "group", "group_size"]].tolist()
+    ids = {kind: tuple(draft.strings.add_all(_texts(members, *kind))) for kind in set(kinds)}
+    rows[["operation_id", "group_id", "group_ranks_id"]] = [ids[kind] for kind in kinds]
+    return rows
+
+
+def _texts(members: dict[int, str], operation: int, group: int, size: int) -> tuple[str, str, str]:
+    name = nccl.OPERATIONS[operation]
+    # A pair of ranks that send to each other can have a communicator that is no process group.
+    ranks = "" if name == "send_recv" else members.get(size, "")
+    return name, f"{group >> 32:08x}" if group else "", ranks
